@@ -14,7 +14,7 @@ A time limit is not the end of the task, so its last observation is bootstrapped
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -132,38 +132,6 @@ class Agent(nn.Module):
         return on_arrays(self)(obs), state
 
 
-class Adam(nn.Module):
-    """Adam (Kingma and Ba 2015) with gradient clipping. Unlike torch.optim's, it compiles into the loss's graph."""
-
-    def __init__(self, weights: Iterable[Tensor], learning_rate: float, eps: float = 1e-8) -> None:
-        super().__init__()
-        self.weights = [weight for weight in weights if weight.requires_grad]
-        self.sizes = [weight.numel() for weight in self.weights]
-        self.eps = eps
-        self.learning_rate = nn.Buffer(torch.tensor(learning_rate))
-        self.steps = nn.Buffer(torch.tensor(0))
-        self.mean = nn.Buffer(torch.zeros(sum(self.sizes)))
-        self.mean_square = nn.Buffer(torch.zeros(sum(self.sizes)))
-        self.to(self.weights[0].device)
-
-    def minimize(self, loss: Tensor, max_grad_norm: float | None = None) -> None:
-        """Take one step down the gradient of `loss`. No other weights are touched, nor their gradients computed."""
-        gradients = torch.autograd.grad(loss, self.weights, materialize_grads=True)
-        with torch.no_grad():
-            gradient = torch.cat([part.flatten() for part in gradients])
-            if max_grad_norm is not None:
-                gradient *= (max_grad_norm / (gradient.norm() + 1e-6)).clamp(max=1)
-            self.steps.add_(1)
-            self.mean.lerp_(gradient, 1 - 0.9)
-            self.mean_square.lerp_(gradient.square(), 1 - 0.999)
-            # Both averages start at zero; the divisions take that bias out.
-            step_size = self.learning_rate / (1 - 0.9**self.steps)
-            spread = (self.mean_square / (1 - 0.999**self.steps)).sqrt()
-            change = step_size * self.mean / (spread + self.eps)
-            for weight, part in zip(self.weights, change.split(self.sizes), strict=True):
-                weight.sub_(part.view_as(weight))
-
-
 class Batch(NamedTuple):
     """What the update learns from, one row for each step played."""
 
@@ -196,10 +164,10 @@ def gae(
     deltas = rewards + gamma * next_values * ~terminated - values
     # Either kind of ending cuts the sum, since the next row belongs to another episode.
     decays = gamma * gae_lambda * ~(terminated | truncated)
-    advantages = [torch.zeros_like(deltas[0])]
-    for delta, decay in zip(deltas.flip(0), decays.flip(0), strict=True):
-        advantages.append(delta + decay * advantages[-1])
-    return torch.stack(advantages[1:]).flip(0)
+    advantages, carried = deltas.cpu().numpy(), decays.cpu().numpy()  # NumPy loops several times faster
+    for step in reversed(range(len(advantages) - 1)):
+        advantages[step] += carried[step] * advantages[step + 1]
+    return torch.as_tensor(advantages, device=rewards.device)
 
 
 def clipped_policy_loss(ratio: Tensor, advantages: Tensor, clip: Tensor) -> Tensor:
@@ -222,7 +190,7 @@ def explained_variance(values: Tensor, returns: Tensor) -> Tensor:
     return 1 - ((returns - values).var(correction=0) + 1e-8) / (returns.var(correction=0) + 1e-8)
 
 
-def ppo_update(agent: Agent, optimizer: Adam, batch: Batch, clip: Tensor, args: Args) -> dict[str, Tensor]:
+def ppo_update(agent: Agent, optimizer: "Adam", batch: Batch, clip: Tensor, args: Args) -> dict[str, Tensor]:
     """One gradient step on equation 9. Returns the figures to log."""
     log_probs, entropies = agent.log_prob_and_entropy(batch.obs, batch.actions)
     log_ratio = log_probs - batch.log_probs
@@ -338,7 +306,7 @@ import tomllib
 import warnings
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, fields
 from typing import BinaryIO
 
@@ -600,7 +568,9 @@ class FlatObservations(gym.ObservationWrapper):
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, (gym.spaces.flatdim(self.space),))
 
     def observation(self, observation: Any) -> np.ndarray:
-        flat = np.array(observation if self.is_array else gym.spaces.flatten(self.space, observation), np.float32).ravel()
+        flat = np.array(
+            observation if self.is_array else gym.spaces.flatten(self.space, observation), np.float32
+        ).ravel()
         if np.count_nonzero(np.isfinite(flat)) < flat.size:
             raise FloatingPointError(f"the environment returned an observation with {flat[~np.isfinite(flat)][0]}")
         return flat
@@ -697,6 +667,41 @@ def true_next_obs(obs: np.ndarray, info: dict[str, Any]) -> np.ndarray:
     if "final_obs" not in info:
         return obs
     return np.stack([now if last is None else last for now, last in zip(obs, info["final_obs"], strict=True)])
+
+
+# ---- Speed -----------------------------------------------------------------------------------------------------------
+
+
+class Adam(nn.Module):
+    """Adam (Kingma and Ba 2015) with gradient clipping. Unlike torch.optim's, it compiles into the loss's graph."""
+
+    def __init__(self, weights: Iterable[Tensor], learning_rate: float, eps: float = 1e-8) -> None:
+        super().__init__()
+        self.weights = [weight for weight in weights if weight.requires_grad]
+        self.sizes = [weight.numel() for weight in self.weights]
+        self.eps = eps
+        self.learning_rate = nn.Buffer(torch.tensor(learning_rate))
+        self.steps = nn.Buffer(torch.tensor(0))
+        self.mean = nn.Buffer(torch.zeros(sum(self.sizes)))
+        self.mean_square = nn.Buffer(torch.zeros(sum(self.sizes)))
+        self.to(self.weights[0].device)
+
+    def minimize(self, loss: Tensor, max_grad_norm: float | None = None) -> None:
+        """Take one step down the gradient of `loss`. No other weights are touched, nor their gradients computed."""
+        gradients = torch.autograd.grad(loss, self.weights, materialize_grads=True)
+        with torch.no_grad():
+            gradient = torch.cat([part.flatten() for part in gradients])
+            if max_grad_norm is not None:
+                gradient *= (max_grad_norm / (gradient.norm() + 1e-6)).clamp(max=1)
+            self.steps.add_(1)
+            self.mean.lerp_(gradient, 1 - 0.9)
+            self.mean_square.lerp_(gradient.square(), 1 - 0.999)
+            # Both averages start at zero; the divisions take that bias out.
+            step_size = self.learning_rate / (1 - 0.9**self.steps)
+            spread = (self.mean_square / (1 - 0.999**self.steps)).sqrt()
+            change = step_size * self.mean / (spread + self.eps)
+            for weight, part in zip(self.weights, change.split(self.sizes), strict=True):
+                weight.sub_(part.view_as(weight))
 
 
 def on_arrays(module: nn.Module) -> Callable[[np.ndarray], np.ndarray]:
@@ -970,7 +975,7 @@ class Run:
             return function
         importlib.import_module("torch._dynamo").config.trace_autograd_ops = True  # gradients join the graph
         options: Any = {"cpp_wrapper": self.device.type == "cpu", "triton.cudagraphs": on_cuda, "compile_threads": 1}
-        options["deterministic"] = args.torch_deterministic
+        options |= {"deterministic": args.torch_deterministic, "cpp.use_decompose_tanh": True}  # a faster tanh
         compiled = torch.compile(function, fullgraph=True, dynamic=False, options=options)
 
         def update(*inputs: Any) -> dict[str, Tensor]:

@@ -1,0 +1,150 @@
+"""Time our scripts beside Stable-Baselines3 (and SBX, where it is installed), and print the ratios.
+
+Every contender runs in a process of its own, pinned to one core, with equal hyperparameters and its logging on. Its
+speed is taken after a warm-up. Contenders take turns and each ratio is formed within one round, so a machine whose
+speed drifts affects both sides. Run it while nothing else does:
+
+    python benchmark/speed.py
+"""
+
+import argparse
+import importlib.metadata
+import importlib.util
+import json
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+BASELINE = "SB3"
+
+
+@dataclass
+class Task:
+    script: str
+    env_id: str
+    warm_up: int  # steps before the timing starts
+    steps: int  # steps that are timed, for the peers
+    speed_up: int  # ours are timed on this many times more, so that all run about as long
+    flags: list[str] = field(default_factory=list)
+    with_bf16: bool = False
+
+
+# The peers' hyperparameters are in speed_peer.py, which takes them from each script's defaults.
+TASKS = {
+    "ppo-cartpole": Task("ppo", "CartPole-v1", 10_240, 40_960, 3),
+    "ppo-halfcheetah": Task("ppo_continuous_action", "HalfCheetah-v5", 2_048, 6_144, 3),
+    "dqn-cartpole": Task("dqn", "CartPole-v1", 2_000, 15_000, 3, ["--learning-starts", "1000"]),
+    "sac-halfcheetah": Task("sac_continuous_action", "HalfCheetah-v5", 400, 400, 1, ["--learning-starts", "300"], True),
+}
+
+
+@dataclass
+class Timing:
+    steps_per_second: float
+    start_up: float  # seconds from the launch until the warm-up had ended, less what those steps take at full speed
+    peak_megabytes: float
+
+
+def launch(command: list[str], folder: Path, compile_cache: Path) -> tuple[float, float]:
+    """Run a command on one core. Returns the time of its launch, and its peak memory in megabytes."""
+    variables = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "TORCHINDUCTOR_CACHE_DIR": str(compile_cache)}
+    variables["TMPDIR"] = str(compile_cache)  # torch keeps its precompiled headers here
+    with (folder / "output.log").open("w+") as log:
+        launched = time.time()
+        process = subprocess.Popen(command, cwd=folder, env=os.environ | variables, stdout=log, stderr=log)
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            log.seek(0)
+            raise SystemExit(f"{' '.join(command)} failed:\n{log.read()}")
+    return launched, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def time_ours(task: Task, flags: list[str], scale: float, folder: Path, compile_cache: Path) -> Timing:
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    total = task.warm_up + round(task.steps * task.speed_up * scale)
+    command = [sys.executable, str(HERE.parent / "cleanrl" / f"{task.script}.py"), "--env-id", task.env_id, *task.flags]
+    command += ["--total-timesteps", str(total), "--eval-frequency", "0", "--eval-episodes", "1", "--run-dir", "run"]
+    launched, peak = launch([*command, *flags], folder, compile_cache)
+    # charts/SPS is logged just after an update, so between two of its entries lie whole iterations.
+    events = EventAccumulator(str(folder / "run"), size_guidance={"scalars": 0}).Reload().Scalars("charts/SPS")
+    first, *_, last = [event for event in events if event.step >= task.warm_up]
+    speed = (last.step - first.step) / (last.wall_time - first.wall_time)
+    return Timing(speed, first.wall_time - launched - first.step / speed, peak)
+
+
+def time_peer(task: Task, library: str, scale: float, folder: Path) -> Timing:
+    command = [sys.executable, str(HERE / "speed_peer.py"), library, task.script, task.env_id, str(task.warm_up)]
+    launched, peak = launch([*command, str(round(task.steps * scale)), *task.flags], folder, folder)
+    report = json.loads((folder / "timing.json").read_text())
+    speed = report["steps"] / (report["ended"] - report["started"])
+    return Timing(speed, report["started"] - launched - task.warm_up / speed, peak)
+
+
+def measure(task: Task, rounds: int, scale: float) -> dict[str, list[Timing]]:
+    """Each contender's timings, one a round. The compile cache starts empty, so the first round compiles."""
+    peers = {BASELINE: "stable_baselines3"} | ({"SBX": "sbx"} if importlib.util.find_spec("sbx") else {})
+    ours = {"compiled": ["--compile"], "--no-compile": ["--no-compile"]}
+    if task.with_bf16:
+        ours["compiled, --bf16"] = ["--compile", "--bf16"]
+    timings: dict[str, list[Timing]] = {name: [] for name in [*peers, *ours]}
+    with tempfile.TemporaryDirectory() as compile_cache:
+        for _ in range(rounds):
+            for name in timings:
+                with tempfile.TemporaryDirectory() as folder:
+                    if name in peers:
+                        timings[name].append(time_peer(task, peers[name], scale, Path(folder)))
+                    else:
+                        timings[name].append(time_ours(task, ours[name], scale, Path(folder), Path(compile_cache)))
+    return timings
+
+
+def table_rows(task_name: str, timings: dict[str, list[Timing]]) -> list[str]:
+    rows = []
+    for name, own in timings.items():
+        pairs = zip(own, timings[BASELINE], strict=True)
+        ratios = [ours.steps_per_second / theirs.steps_per_second for ours, theirs in pairs]
+        later = own[1:] or own
+        cells = [
+            task_name,
+            name,
+            f"{statistics.median(timing.steps_per_second for timing in own):,.0f}",
+            f"**{statistics.median(ratios):.2f}** ({min(ratios):.2f}-{max(ratios):.2f})" if name != BASELINE else "1",
+            f"{own[0].start_up:.0f}",
+            f"{statistics.median(timing.start_up for timing in later):.0f}",
+            f"{max(timing.peak_megabytes for timing in later):,.0f}",
+        ]
+        rows.append(f"| {' | '.join(cells)} |")
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--rounds", type=int, default=3, help="the table gives the median and the range")
+    parser.add_argument("--scale", type=float, default=1.0, help="time this many times the usual number of steps")
+    options = parser.parse_args()
+    if options.rounds < 1 or not options.scale >= 0.5:
+        parser.error("--rounds must be at least 1, and --scale at least 0.5")
+    if not importlib.util.find_spec("stable_baselines3"):
+        parser.error("Stable-Baselines3 is missing: pip install '.[benchmark]'")
+    if hasattr(os, "sched_setaffinity"):  # children inherit it
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+
+    versions = [f"{name} {importlib.metadata.version(name)}" for name in ["torch", "gymnasium", "stable-baselines3"]]
+    print(f"{platform.machine()}, Python {platform.python_version()}, {', '.join(versions)}\n")
+    print("| Task | Contender | Steps/s | Times SB3 (range) | First start-up, s | Later start-ups, s | Peak MB |")
+    print("|---|---|--:|--:|--:|--:|--:|")
+    for name in options.tasks:
+        print("\n".join(table_rows(name, measure(TASKS[name], options.rounds, options.scale))), flush=True)
+
+
+if __name__ == "__main__":
+    main()

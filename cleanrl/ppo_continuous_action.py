@@ -1,0 +1,1392 @@
+"""Proximal Policy Optimization (PPO) for continuous actions.
+
+PPO plays for a while with its current policy, estimates how much better than expected each action turned out (its
+advantage), and then takes several gradient steps on that data. Clipping removes the incentive to move far from the
+policy that played. Here the policy is a Gaussian: a network gives its mean, and its spread is learned on its own.
+
+Papers: Schulman et al. 2017, "Proximal Policy Optimization Algorithms", https://arxiv.org/abs/1707.06347
+        Schulman et al. 2016, "... Generalized Advantage Estimation" (GAE), https://arxiv.org/abs/1506.02438
+Beyond the paper: orthogonal initial weights, normalised advantages, a clipped value loss and clipped gradients;
+observations and rewards are scaled by running statistics, and the policy acts in [-1, 1] whatever the bounds are.
+A time limit is not the end of the task, so its last observation is bootstrapped from.
+
+    pip install torch "gymnasium[mujoco]" tensorboard tyro pydantic tqdm filelock threadpoolctl
+    python ppo_continuous_action.py --env-id Hopper-v5
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+import torch
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+
+PREFERS_GPU = False  # for --device auto: networks this small are faster on a CPU
+COMPILE_FROM_STEPS = 200_000  # a shorter run does not repay compiling
+
+
+@dataclass
+class Args:
+    """PPO for continuous actions."""
+
+    env_id: str = "HalfCheetah-v5"  # a registered id, or module:Id-v0
+    total_timesteps: PositiveInt = 1_000_000  # environment steps, summed over environments
+    learning_rate: PositiveFloat = 3e-4  # Adam's step size
+    num_envs: PositiveInt = 1  # environments played side by side (N in the paper)
+    num_steps: PositiveInt = 2048  # steps of each environment in one rollout (T)
+    gamma: Fraction = 0.99  # discount factor
+    gae_lambda: Fraction = 0.95  # 0 trusts the critic, 1 trusts the rewards that followed
+    num_minibatches: PositiveInt = 32  # gradient steps in one pass over a rollout
+    update_epochs: PositiveInt = 10  # passes over each rollout (K)
+    clip_coef: PositiveFloat = 0.2  # how far the probability ratio may profitably move from 1 (epsilon)
+    clip_vloss: bool = True  # limit the critic's move by the same amount
+    norm_adv: bool = True  # standardise the advantages of each minibatch
+    ent_coef: NonNegativeFloat = 0.0  # weight of the entropy bonus (c2)
+    vf_coef: NonNegativeFloat = 0.5  # weight of the value loss (c1)
+    max_grad_norm: PositiveFloat = 0.5  # longer gradients are scaled down to this norm
+    target_kl: PositiveFloat | None = None  # skip a rollout's remaining epochs once the policy has moved this far
+    anneal_lr: bool = True  # lower the learning rate linearly to 0
+    anneal_clip: bool = False  # lower clip_coef linearly to 0
+    norm_obs: bool = True  # standardise observations by their running mean and variance
+    norm_reward: bool = True  # divide rewards by the running spread of the discounted return
+
+    seed: NonNegativeInt = 1  # the same seed gives the same run
+    exp_name: str = Path(__file__).stem  # names the run folder and the W&B run
+    env_kwargs: dict[str, Any] = field(default_factory=dict)  # a JSON object passed to the environment
+    run_dir: str | None = None  # the run's folder; by default a new one under runs/
+    resume: bool = False  # continue the run in --run-dir, or start it if there is none
+    config: str | None = None  # take defaults from a TOML file or a run's args.json
+    init_from: str | None = None  # start from the weights in a .pt file or a run folder
+    eval_frequency: NonNegativeInt = 50_000  # steps between evaluations; 0 leaves only the final one
+    eval_episodes: PositiveInt = 10  # episodes in each evaluation
+    stop_return: float | None = None  # stop when an evaluation reaches this mean return
+    stop_patience: PositiveInt | None = None  # stop after this many evaluations without a new best
+    checkpoint_minutes: PositiveFloat = 5.0  # time between checkpoints; Ctrl-C and SIGTERM also save one
+    save_model: bool = True  # write model.pt and best.pt
+    capture_video: bool = False  # film evaluation episodes into videos/
+    track: bool = False  # log to Weights & Biases as well as TensorBoard
+    wandb_project_name: str = "cleanRL"  # the W&B project
+    wandb_entity: str | None = None  # the W&B user or team
+    device: str = "auto"  # auto, cpu, cuda, cuda:N or mps
+    cuda: bool = True  # --no-cuda keeps the run on the CPU
+    torch_deterministic: bool = True  # on a GPU, use only kernels that repeat their results
+    num_threads: PositiveInt = 1  # threads for torch and NumPy
+    async_envs: bool = False  # one process for each environment; pays off when a step is slow
+    compile: bool | None = None  # --compile or --no-compile; by default, long runs compile their update
+    bf16: bool = False  # bfloat16 matrix products in the update; pays off with wide networks
+
+
+def make_envs(args: Args, evaluation: bool = False) -> gym.vector.VectorEnv:
+    """Environments side by side. One whose episode ends is reset within the same step."""
+
+    def make_env() -> gym.Env:
+        env = load_env(args)
+        require(
+            isinstance(env.action_space, gym.spaces.Box) and np.issubdtype(env.action_space.dtype, np.floating),
+            f"--env-id {args.env_id} has {env.action_space} actions and this script needs a Box of floats; "
+            "for Discrete actions use ppo.py",
+        )
+        return FlatObservations(env)
+
+    return vectorize(make_env, args, evaluation)
+
+
+def tanh_network(inputs: int, outputs: int, output_gain: float) -> nn.Sequential:
+    """Two hidden layers of 64 units. `output_gain` sets the size of the first outputs."""
+    layers = [nn.Linear(inputs, 64), nn.Linear(64, 64), nn.Linear(64, outputs)]
+    for layer, gain in zip(layers, [math.sqrt(2), math.sqrt(2), output_gain], strict=True):
+        nn.init.orthogonal_(layer.weight, gain)
+        nn.init.zeros_(layer.bias)
+    return nn.Sequential(layers[0], nn.Tanh(), layers[1], nn.Tanh(), layers[2])
+
+
+def bounded_dimensions(space: gym.spaces.Box) -> np.ndarray:
+    """Which actions have both bounds. Some environments write the largest float for infinity."""
+    return (np.abs(space.low) < 1e30) & (np.abs(space.high) < 1e30)
+
+
+class Rescale(nn.Module):
+    """From the policy's range, [-1, 1], to the environment's bounds: (batch, action_size) -> (batch, *space.shape)."""
+
+    def __init__(self, space: gym.spaces.Box) -> None:
+        super().__init__()
+        self.shape = space.shape
+        # A dimension without bounds keeps its scale.
+        start = np.where(bounded_dimensions(space), space.low, -1.0)
+        end = np.where(bounded_dimensions(space), space.high, 1.0)
+        self.center = nn.Buffer(torch.tensor((start + end) / 2, dtype=torch.float32), persistent=False)
+        self.radius = nn.Buffer(torch.tensor((end - start) / 2, dtype=torch.float32), persistent=False)
+        # Rounded to float32, a float64 bound can fall just outside the space.
+        low, high = torch.tensor(space.low).float().numpy(), torch.tensor(space.high).float().numpy()
+        self.low = nn.Buffer(torch.tensor(np.where(low < space.low, np.nextafter(low, high), low)), persistent=False)
+        self.high = nn.Buffer(
+            torch.tensor(np.where(high > space.high, np.nextafter(high, low), high)), persistent=False
+        )
+
+    def forward(self, actions: Tensor) -> Tensor:
+        return (self.center + self.radius * actions.reshape(-1, *self.shape)).clamp(self.low, self.high)
+
+
+class Normalizer(nn.Module):
+    """Standardises by the mean and variance of all that `update` has seen. Calling it changes nothing."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.count = nn.Buffer(torch.tensor(0))
+        self.mean = nn.Buffer(torch.zeros(shape))
+        self.variance = nn.Buffer(torch.ones(shape))
+
+    def update(self, samples: Tensor) -> None:
+        """Merge in samples of shape (batch, *shape), by the formula of Chan et al. 1979."""
+        self.count += len(samples)
+        share = len(samples) / self.count
+        shift = samples.mean(0) - self.mean
+        self.mean += share * shift
+        self.variance.lerp_(samples.var(0, correction=0), share)
+        self.variance += share * (1 - share) * shift.square()
+
+    def forward(self, samples: Tensor) -> Tensor:
+        return ((samples - self.mean) * (self.variance + 1e-8).rsqrt()).clamp(-10, 10)
+
+
+class RewardScaler(nn.Module):
+    """Divides rewards by the spread of the discounted return, so that the critic's targets are of order 1."""
+
+    def __init__(self, num_envs: int, gamma: float) -> None:
+        super().__init__()
+        self.gamma = gamma
+        self.running_return = nn.Buffer(torch.zeros(num_envs))
+        self.statistics = Normalizer(())
+
+    def forward(self, rewards: Tensor, ended: Tensor) -> Tensor:
+        """Take in a rollout, and return its scaled rewards. All shapes are (num_steps, num_envs)."""
+        returns, running_return = [], self.running_return.cpu().numpy()  # NumPy loops several times faster
+        for reward, goes_on in zip(rewards.cpu().numpy(), ~ended.cpu().numpy(), strict=True):
+            returns.append(self.gamma * running_return + reward)
+            running_return = returns[-1] * goes_on  # nothing carries into the next episode
+        self.running_return.copy_(torch.as_tensor(running_return))
+        self.statistics.update(torch.as_tensor(np.concatenate(returns), device=rewards.device))
+        return (rewards * (self.statistics.variance + 1e-8).rsqrt()).clamp(-10, 10)
+
+
+class Agent(nn.Module):
+    def __init__(self, args: Args, envs: Any) -> None:
+        super().__init__()
+        (obs_size,) = envs.single_observation_space.shape
+        self.action_size = math.prod(envs.single_action_space.shape)
+        self.normalizer = Normalizer((obs_size,)) if args.norm_obs else nn.Identity()
+        self.actor = nn.Sequential(self.normalizer, tanh_network(obs_size, self.action_size, output_gain=0.01))
+        self.critic = nn.Sequential(self.normalizer, tanh_network(obs_size, 1, output_gain=1.0))
+        self.log_std = nn.Parameter(torch.zeros(self.action_size))
+        self.rescale = Rescale(envs.single_action_space)
+
+    def value(self, obs: Tensor) -> Tensor:
+        """V(s): (..., obs_size) -> (...)."""
+        return self.critic(obs).float().squeeze(-1)
+
+    def log_prob_and_entropy(self, obs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """log pi(a|s) and the entropy of pi(.|s): (..., obs_size), (..., action_size) -> (...), (...)."""
+        deviations = (actions - self.actor(obs).float()) / self.log_std.exp()
+        log_probs = (-0.5 * deviations.square() - self.log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
+        entropy = (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum()
+        return log_probs, entropy.expand_as(log_probs)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        """The mean action, as the environment takes it: (batch, obs_size) -> (batch, *action_shape)."""
+        return self.rescale(self.actor(obs))
+
+    def act(self, obs: np.ndarray, state: Any = None) -> tuple[np.ndarray, Any]:
+        """`forward` on arrays. Only recurrent agents use `state`."""
+        return on_arrays(self)(obs), state
+
+
+class Batch(NamedTuple):
+    """What the update learns from, one row for each step played."""
+
+    obs: Tensor
+    actions: Tensor
+    log_probs: Tensor  # under the policy that played
+    values: Tensor  # under the critic of that time
+    advantages: Tensor
+    returns: Tensor  # the critic's targets
+
+
+def minibatches(batch: Batch, count: int, rng: np.random.Generator) -> Iterator[Batch]:
+    """Shuffle the rows and deal them into `count` parts."""
+    order = torch.as_tensor(rng.permutation(len(batch.obs)), device=batch.obs.device)
+    parts = [column.index_select(0, order).tensor_split(count) for column in batch]
+    return map(Batch, *parts)
+
+
+def gae(
+    rewards: Tensor,
+    values: Tensor,
+    next_values: Tensor,
+    terminated: Tensor,
+    truncated: Tensor,
+    gamma: float,
+    gae_lambda: float,
+) -> Tensor:
+    """Generalised advantage estimates, equations 11 and 12. All shapes are (num_steps, num_envs)."""
+    # Nothing follows a termination. After a time limit the task would have gone on, so its next value counts.
+    deltas = rewards + gamma * next_values * ~terminated - values
+    # Either kind of ending cuts the sum, since the next row belongs to another episode.
+    decays = gamma * gae_lambda * ~(terminated | truncated)
+    advantages, carried = deltas.cpu().numpy(), decays.cpu().numpy()  # NumPy loops several times faster
+    for step in reversed(range(len(advantages) - 1)):
+        advantages[step] += carried[step] * advantages[step + 1]
+    return torch.as_tensor(advantages, device=rewards.device)
+
+
+def clipped_policy_loss(ratio: Tensor, advantages: Tensor, clip: Tensor) -> Tensor:
+    """Minus the clipped surrogate objective, equation 7: (batch,), (batch,), () -> ()."""
+    clipped_ratio = ratio.clamp(1 - clip, 1 + clip)
+    return -torch.minimum(ratio * advantages, clipped_ratio * advantages).mean()
+
+
+def critic_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: Tensor | None) -> Tensor:
+    """Half the squared error; with `clip`, a value gains nothing by moving further than that. (batch,) each -> ()."""
+    errors = (values - returns).square()
+    if clip is not None:
+        clipped_values = old_values + (values - old_values).clamp(-clip, clip)
+        errors = torch.maximum(errors, (clipped_values - returns).square())
+    return 0.5 * errors.mean()
+
+
+def explained_variance(values: Tensor, returns: Tensor) -> Tensor:
+    """1 for a perfect critic, 0 for one that is no better than a constant: (batch,), (batch,) -> ()."""
+    return 1 - ((returns - values).var(correction=0) + 1e-8) / (returns.var(correction=0) + 1e-8)
+
+
+def ppo_update(agent: Agent, optimizer: "Adam", batch: Batch, clip: Tensor, args: Args) -> dict[str, Tensor]:
+    """One gradient step on equation 9. Returns the figures to log."""
+    log_probs, entropies = agent.log_prob_and_entropy(batch.obs, batch.actions)
+    log_ratio = log_probs - batch.log_probs
+    ratio = log_ratio.exp()
+    advantages = batch.advantages
+    if args.norm_adv and len(advantages) > 1:  # one sample has no spread
+        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+
+    policy_loss = clipped_policy_loss(ratio, advantages, clip)
+    value_loss = critic_loss(agent.value(batch.obs), batch.values, batch.returns, clip if args.clip_vloss else None)
+    entropy = entropies.mean()
+    optimizer.minimize(policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy, args.max_grad_norm)
+
+    with torch.no_grad():
+        return {
+            "losses/policy_loss": policy_loss.detach(),
+            "losses/value_loss": value_loss.detach(),
+            "losses/entropy": entropy.detach(),
+            "losses/old_approx_kl": -log_ratio.mean(),
+            "losses/approx_kl": (ratio - 1 - log_ratio).mean(),
+            "losses/clipfrac": ((ratio - 1).abs() > clip).float().mean(),
+        }
+
+
+def train(args: Args, run: "Run") -> None:
+    """Algorithm 1 of the paper."""
+    batch_size = args.num_envs * args.num_steps
+    require_a_rollout(args, batch_size)
+    envs = make_envs(args)
+    agent = Agent(args, envs).to(run.device)
+    optimizer = Adam(agent.parameters(), args.learning_rate, eps=1e-5)
+    reward_scaler = RewardScaler(args.num_envs, args.gamma).to(run.device)
+    update = run.compile(ppo_update)
+    obs = run.start(envs, agent=agent, optimizer=optimizer, reward_scaler=reward_scaler)  # these are checkpointed
+    actor, rescale = on_arrays(agent.actor), on_arrays(agent.rescale)
+
+    while run.keep_going(batch_size):  # evaluates, checkpoints and stops here
+        # 1. Play. The environment gets the action clipped to its bounds; we learn from the one that was drawn.
+        steps = []
+        std = agent.log_std.detach().exp().cpu().numpy()
+        for noise in run.rng.standard_normal((args.num_steps, args.num_envs, agent.action_size), np.float32):
+            action = actor(obs) + std * noise
+            next_obs, reward, terminated, truncated, info = envs.step(rescale(action))
+            run.count_step(info)
+            steps.append((obs, action, reward, true_next_obs(next_obs, info), terminated, truncated))
+            obs = next_obs
+
+        # 2. Estimate the advantages. Every tensor here starts with (num_steps, num_envs).
+        with torch.no_grad():
+            states, actions, rewards, next_states, terminations, truncations = map(run.tensor, zip(*steps, strict=True))
+            if args.norm_reward:
+                rewards = reward_scaler(rewards, terminations | truncations)
+            log_probs, _ = agent.log_prob_and_entropy(states, actions)
+            values, next_values = agent.value(states), agent.value(next_states)
+            advantages = gae(rewards, values, next_values, terminations, truncations, args.gamma, args.gae_lambda)
+            columns = [states, actions, log_probs, values, advantages, advantages + values]
+            batch = Batch(*[column.flatten(0, 1) for column in columns])
+
+        # 3. Learn from the rollout, several times over.
+        remaining = 1 - (run.global_step - batch_size) / args.total_timesteps
+        optimizer.learning_rate.fill_(args.learning_rate * (remaining if args.anneal_lr else 1))
+        clip = run.tensor(args.clip_coef * (remaining if args.anneal_clip else 1.0))
+        for _epoch in range(args.update_epochs):
+            reports = []
+            for minibatch in minibatches(batch, args.num_minibatches, run.rng):
+                reports.append(update(agent, optimizer, minibatch, clip, args))
+            if args.target_kl is not None and average(reports)["losses/approx_kl"] > args.target_kl:
+                break
+
+        # 4. Only now may the statistics move: the update had to see observations as the policy that played saw them.
+        if isinstance(agent.normalizer, Normalizer):
+            agent.normalizer.update(batch.obs)
+
+        # 5. Log the last epoch.
+        metrics = average(reports)
+        metrics["losses/explained_variance"] = explained_variance(batch.values, batch.returns)
+        metrics["charts/learning_rate"] = optimizer.learning_rate
+        run.log(metrics)
+
+
+def average(reports: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    return {tag: torch.stack([report[tag] for report in reports]).mean() for tag in reports[0]}
+
+
+def require_a_rollout(args: Args, batch_size: int) -> None:
+    rollout = f"one rollout (--num-envs x --num-steps = {batch_size})"
+    require(
+        args.total_timesteps >= batch_size,
+        f"--total-timesteps {args.total_timesteps} is less than {rollout}, so nothing would be learned; raise it",
+    )
+    require(args.num_minibatches <= batch_size, f"--num-minibatches {args.num_minibatches} exceeds {rollout}; lower it")
+
+
+# ======================================================================================================================
+# Bookkeeping: flags, environments, evaluation, logs and checkpoints. The same in every script; the algorithm ends here.
+# ======================================================================================================================
+import contextlib
+import copy
+import ctypes.util
+import difflib
+import errno
+import glob
+import importlib
+import importlib.metadata
+import importlib.util
+import itertools
+import json
+import multiprocessing
+import os
+import platform
+import random
+import re
+import secrets
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+import tomllib
+import warnings
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, fields
+from typing import BinaryIO
+
+import filelock
+import pydantic
+import threadpoolctl
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import RecordWriter
+from tqdm import tqdm
+
+FORMAT = 1  # of the run folder
+RUN_FILES = ["args.json", "meta.json", "script.py", "metrics.jsonl", "model.pt", "best.pt", "checkpoint.pt"]
+SOURCE = Path(__file__).read_bytes()  # read now, in case the file is edited while it runs
+DISK_FULL = [errno.ENOSPC, errno.EDQUOT, errno.EFBIG]
+STOP_SIGNALS = [signal.SIGINT, signal.SIGTERM]
+# These say where and how a run executes, and when it ends. A resumed run may change no other flag.
+FREE_ON_RESUME = {
+    *("total_timesteps", "stop_return", "stop_patience", "run_dir", "resume", "config", "checkpoint_minutes"),
+    *("save_model", "capture_video", "track", "wandb_project_name", "wandb_entity"),
+    *("device", "cuda", "num_threads", "async_envs", "compile"),
+}
+
+
+class BadInput(Exception):
+    """A mistake that the user can mend. It is reported as one line, with exit status 2."""
+
+
+def require(condition: Any, message: str) -> None:
+    if not condition:
+        raise BadInput(message)
+
+
+def require_extra(module: str, extra: str, needed_by: str) -> None:
+    mend = f"pip install {module.replace('_', '-')} (OneFile RL's '{extra}' extra)"
+    require(importlib.util.find_spec(module), f"{needed_by} needs a package that is missing: {mend}")
+
+
+def say(message: str) -> None:
+    """Print a line without tearing the progress bar."""
+    tqdm.write(message)
+    sys.stdout.flush()
+
+
+# ---- Flags -----------------------------------------------------------------------------------------------------------
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    return by_lower_case[difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=0)[0]]
+
+
+def check_flags(flags: dict[str, Any], source: str = "") -> dict[str, Any]:
+    """Convert names and values, from the command line or a file, to those that `Args` declares."""
+    types = {entry.name: entry.type for entry in fields(Args)}
+    checked = {}
+    for key, value in flags.items():
+        name = key.replace("-", "_")
+        require(name in types, f"{source}{flag(key)} is not a flag; did you mean {flag(nearest(name, types))}?")
+        adapter: Any = pydantic.TypeAdapter(types[name], config={"allow_inf_nan": False})
+        readings = [None, value] if value == "None" else [value]
+        with contextlib.suppress(ValueError, TypeError):
+            readings.append(json.loads(value))  # 1e6 as an integer, and --env-kwargs
+        for reading in readings:
+            try:
+                checked[name] = adapter.validate_python(reading)
+                break
+            except pydantic.ValidationError as error:
+                problem = error.errors()[0]["msg"].lower().replace("dictionary", "JSON object, such as '{\"size\": 3}'")
+        is_bare = isinstance(value, bool) and not isinstance(checked.get(name), bool)
+        require(not is_bare, f"{source}{flag(name)} is not a switch; give it a value")
+        if name not in checked:
+            raise BadInput(f"{source}{flag(name)} {value}: {problem}")
+    return checked
+
+
+def read_command_line(words: list[str]) -> dict[str, Any]:
+    """Accept --name value, --name=value, --name and --no-name, with hyphens or underscores."""
+    flags: dict[str, Any] = {}
+    awaiting_value = ""
+    for word in words:
+        if not word.startswith("--"):
+            require(awaiting_value, f"{word!r} belongs to no flag; write --name value, and quote values with spaces")
+            flags[awaiting_value], awaiting_value = word, ""
+            continue
+        name, equals, value = word[2:].partition("=")
+        name, awaiting_value = name.replace("-", "_"), ""
+        if equals:
+            flags[name] = value
+        elif name.startswith("no_") and not hasattr(Args, name):
+            flags[name.removeprefix("no_")] = False
+        else:
+            flags[name], awaiting_value = True, name
+    return check_flags(flags)
+
+
+def read_table(path: Path, source: str) -> dict[str, Any]:
+    """The contents of a JSON or TOML file."""
+    try:
+        raw = path.read_bytes()
+        text = raw.decode(json.detect_encoding(raw))  # editors on Windows add a BOM, or write UTF-16
+        table = json.loads(text) if path.suffix == ".json" else tomllib.loads(text)
+    except (OSError, ValueError) as error:
+        raise BadInput(f"{source}: cannot read {path.name} ({error}); check its path and contents") from None
+    require(isinstance(table, dict), f"{source}: {path.name} must hold names with their values")
+    return table
+
+
+def read_stored_run(folder: Path, resume: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The flags and the metadata of the run in `folder`. Both are empty if it holds none."""
+    source = f"--run-dir {folder}"
+    found = [name for name in [*RUN_FILES, "result.json"] if os.path.exists(folder / name)]
+    require(resume or not found, f"{source} already holds a run; add --resume, or choose another folder")
+    if not found:
+        return {}, {}
+    meta = read_table(folder / "meta.json", source)
+    require(meta.get("format") == FORMAT, f"{source} has format {meta.get('format')}; resume it with its own script.py")
+    is_ours = meta.get("script") == Path(__file__).name or Path(__file__).resolve() == folder.resolve() / "script.py"
+    require(is_ours, f"{source} holds a run of {meta.get('script')}; use that script, or choose another folder")
+    if found == ["meta.json"]:  # killed between its first two files
+        return {}, {}
+    return check_flags(read_table(folder / "args.json", source), f"{source}: "), meta
+
+
+def resolve_args(words: list[str]) -> tuple[Args, dict[str, Any], dict[str, Any]]:
+    """The command line wins over --config, and both over stored flags. Also returns the stored flags and metadata."""
+    flags = read_command_line(words)
+    if flags.get("config") is not None:
+        path, source = Path(flags["config"]), f"--config {flags['config']}"
+        defaults = check_flags(read_table(path, source), f"{source}: ")
+        if path.suffix == ".json":  # another run's flags: repeat it in a folder of our own
+            defaults |= {"run_dir": None, "resume": False}
+        flags = defaults | flags
+    folder, resume = flags.get("run_dir"), flags.get("resume", False)
+    require(folder != "", "--run-dir is empty; name a folder")
+    require(folder or not resume, "--resume needs --run-dir, the folder of the run to continue")
+    stored, meta = read_stored_run(Path(folder), resume) if folder else ({}, {})
+    for name, value in stored.items():
+        given = flags.get(name, value)
+        is_allowed = given >= value if name == "total_timesteps" else given == value or name in FREE_ON_RESUME
+        require(is_allowed, f"{flag(name)} {given}: the run in {folder} has {value}; keep that, or use a new --run-dir")
+    args = Args(**(stored | flags))
+    require(args.seed < 2**32, f"--seed {args.seed} is too large; choose one below {2**32}")
+    require(
+        0 < args.eval_frequency <= args.total_timesteps or (args.stop_return is None and args.stop_patience is None),
+        "--stop-return and --stop-patience act on evaluations; set --eval-frequency between 1 and --total-timesteps",
+    )
+    return args, stored, meta
+
+
+def show_help() -> None:
+    import tyro
+
+    registry = tyro.constructors.ConstructorRegistry()
+    as_json: Any = tyro.constructors.PrimitiveConstructorSpec(1, "JSON", str, bool, lambda value: [json.dumps(value)])
+    registry.primitive_rule(lambda info: as_json if info.type_origin is dict else None)
+    tyro.cli(Args, args=["--help"], registry=registry)
+
+
+def choose_device(args: Args) -> torch.device:
+    present = ["cpu", "mps"] if torch.backends.mps.is_available() else ["cpu"]
+    if torch.cuda.is_available():
+        present += ["cuda", *[f"cuda:{index}" for index in range(torch.cuda.device_count())]]
+    if args.device == "auto":
+        return torch.device("cuda" if PREFERS_GPU and args.cuda and "cuda" in present else "cpu")
+    require(args.device in present, f"--device {args.device} is not on this machine; choose auto, {', '.join(present)}")
+    require(args.cuda or args.device == "cpu", f"--no-cuda contradicts --device {args.device}; pass --device cpu")
+    return torch.device(args.device)
+
+
+def choose_to_compile(args: Args) -> bool:
+    compiler = os.environ.get("CXX", {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++"))
+    is_wanted = args.total_timesteps >= COMPILE_FROM_STEPS and args.device != "mps"
+    if args.compile is not None:
+        is_wanted = args.compile
+    if is_wanted and not shutil.which(compiler):
+        require(not args.compile, f"--compile needs a C++ compiler; install {compiler}, or pass --no-compile")
+        say(f"No C++ compiler ({compiler}) was found, so the update runs eagerly, which is slower.")
+        return False
+    return is_wanted
+
+
+# ---- Environments ----------------------------------------------------------------------------------------------------
+
+
+def load_env(args: Args) -> gym.Env:
+    """`gym.make`, with one line for each mistake in the flags. A fault in the environment keeps its traceback."""
+    source = f"--env-id {args.env_id}"
+    module, _, env_id = args.env_id.rpartition(":")
+    if module:
+        require(all(map(str.isidentifier, module.split("."))), f"{source}: write module:Id-v0, with no folder or .py")
+        if os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())
+        try:
+            importlib.import_module(module)
+        except ModuleNotFoundError as error:
+            if not f"{module}.".startswith(f"{error.name}."):
+                raise
+            raise BadInput(f"{source}: there is no module {module}; install it, or run from its folder") from None
+    versions = [spec for spec in gym.registry.values() if env_id in (spec.id, spec.id.rpartition("-v")[0])]
+    if not versions:
+        raise BadInput(f"{source} is not registered; did you mean {nearest(env_id, gym.registry)}?")
+    if "mujoco" in str(versions[-1].entry_point):
+        prepare_mujoco(args)
+    try:
+        return TidySteps(gym.make(env_id, **{"disable_env_checker": True, **args.env_kwargs}))
+    except gym.error.DependencyNotInstalled as error:
+        raise BadInput(f"{source} needs a package that is missing: {error}") from None
+    except TypeError as error:
+        unknown = re.search(r"unexpected keyword argument '(\w+)'", str(error))
+        if unknown and unknown[1] in args.env_kwargs:
+            raise BadInput(f"--env-kwargs: {env_id} takes no argument {unknown[1]!r}; leave it out") from None
+        raise
+
+
+def prepare_mujoco(args: Args) -> None:
+    require_extra("mujoco", "mujoco", f"--env-id {args.env_id}")
+    is_headless = sys.platform == "linux" and not os.environ.get("DISPLAY")
+    if is_headless and "MUJOCO_GL" not in os.environ and args.env_kwargs.get("render_mode") == "rgb_array":
+        backends = [name.lower() for name in ["OSMesa", "EGL"] if ctypes.util.find_library(name)]
+        require(backends, "video of MuJoCo with no display needs OSMesa or EGL: apt install libosmesa6")
+        os.environ["MUJOCO_GL"] = backends[0]
+    import mujoco
+
+    # Left alone, MuJoCo writes its warnings to a file in the working directory.
+    mujoco.set_mju_user_warning(lambda text: "deprecated" in text or warnings.warn(text, stacklevel=1))
+
+
+class TidySteps(gym.Wrapper):
+    """The innermost wrapper. It gives steps plain types, and reports each episode before rewards are reshaped."""
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        self.episode_return, self.episode_length = 0.0, 0
+        return self.env.reset(seed=seed, options=options)[0], {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        # The environment's own info is dropped: batching it is slow, and fails when its types vary.
+        obs, reward, terminated, truncated, _info = self.env.step(action)
+        reward = float(reward.item() if isinstance(reward, np.ndarray) else reward)
+        if not math.isfinite(reward):
+            raise FloatingPointError(f"the environment returned a reward of {reward} for the action {action}")
+        self.episode_return += reward
+        self.episode_length += 1
+        info = {"episode": {"r": self.episode_return, "l": self.episode_length}} if terminated or truncated else {}
+        return obs, reward, bool(terminated), bool(truncated), info
+
+
+class FlatObservations(gym.ObservationWrapper):
+    """Any observation as a new float32 vector. Discrete parts become one-hot."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self.space = env.observation_space
+        require(self.space.is_np_flattenable, f"--env-id: {self.space} observations have no fixed size; encode them")
+        self.is_array = isinstance(self.space, gym.spaces.Box)
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (gym.spaces.flatdim(self.space),))
+
+    def observation(self, observation: Any) -> np.ndarray:
+        flat = np.array(
+            observation if self.is_array else gym.spaces.flatten(self.space, observation), np.float32
+        ).ravel()
+        if np.count_nonzero(np.isfinite(flat)) < flat.size:
+            raise FloatingPointError(f"the environment returned an observation with {flat[~np.isfinite(flat)][0]}")
+        return flat
+
+
+class Replayable(gym.Wrapper):
+    """The outermost wrapper. It seeds each episode and records its actions, so a new process can play back to here.
+
+    Pickling would not do: MuJoCo and Atari environments unpickle, without complaint, as new ones.
+    """
+
+    MAX_BYTES = 2**22  # an episode that never ends must not fill the memory
+
+    def __init__(self, env: gym.Env, index: int, evaluation: bool) -> None:
+        super().__init__(env)
+        self.index, self.evaluation = index, evaluation
+        self.action_dtype, self.action_shape = env.action_space.dtype, env.action_space.shape or ()
+        self.is_discrete = isinstance(env.action_space, gym.spaces.Discrete)
+        self.seed, self.episode, self.is_game_over = 0, -1, True
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        if options and "recordings" in options:
+            return self.replay(options["recordings"][self.index])
+        if seed is not None:
+            self.seed, self.episode, self.is_game_over = seed, -1, True
+        if not self.is_game_over:  # a wrapper ended the episode early, as at a lost life
+            self.obs, info = self.env.reset(options=options)
+            return self.obs, info
+        self.episode += 1
+        self.actions, self.total_reward = bytearray(), 0.0
+        # Hashing keeps apart the streams of all runs, environments and episodes.
+        hashed = np.random.SeedSequence([self.seed, self.index, self.evaluation, self.episode]).generate_state(5) >> 1
+        # A loosely written environment may draw on any of these generators, whatever its `reset` does with the seed.
+        env, seeds = self.unwrapped, hashed.tolist()
+        env.np_random = np.random.default_rng(seeds[0])
+        seeders: list[Any] = [env.observation_space.seed, env.action_space.seed, np.random.seed, random.seed]
+        for seeder, value in zip(seeders, seeds[1:], strict=True):
+            seeder(value)
+        self.obs, info = self.env.reset(seed=seeds[0], options=options)
+        return self.obs, info
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        action = np.array(action, self.action_dtype)  # a copy, which the environment is free to change
+        if len(self.actions) < self.MAX_BYTES:
+            self.actions += action.tobytes()
+        self.obs, reward, terminated, truncated, info = self.env.step(int(action) if self.is_discrete else action)
+        self.total_reward += float(reward)
+        self.is_game_over = "episode" in info
+        return self.obs, reward, terminated, truncated, info
+
+    def recording(self) -> dict[str, Any]:
+        checksum = zlib.crc32(np.asarray(gym.spaces.flatten(self.observation_space, self.obs)).tobytes())
+        outcome = [checksum, self.total_reward]
+        return {"seed": self.seed, "episode": self.episode, "actions": self.actions.hex(), "outcome": outcome}
+
+    def replay(self, recording: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """Play a recorded episode again. If that leads somewhere else, start the next one."""
+        self.seed, self.episode, self.is_game_over = recording["seed"], recording["episode"] - 1, True
+        self.reset()
+        actions = np.frombuffer(bytes.fromhex(recording["actions"]), self.action_dtype)
+        for action in actions.reshape(-1, *self.action_shape):
+            _, _, terminated, truncated, _ = self.step(action)
+            if terminated or truncated:
+                self.reset()
+        if self.recording() == recording:
+            return self.obs, {"replayed": True}
+        self.is_game_over = True
+        return self.reset()
+
+
+def vectorize(make_env: Callable[[], gym.Env], args: Args, evaluation: bool) -> gym.vector.VectorEnv:
+    """--num-envs environments for training, or one for evaluation."""
+
+    def build(index: int, main_process: int = os.getpid()) -> gym.Env:
+        if os.getpid() != main_process:  # a signal reaches every worker, and the main process needs them to save
+            for number in STOP_SIGNALS:
+                signal.signal(number, signal.SIG_IGN)
+        np.random.seed(args.seed)  # for an environment that draws its layout in __init__
+        random.seed(args.seed)
+        env = make_env()
+        if evaluation and not (env.spec and env.spec.max_episode_steps):
+            env = gym.wrappers.TimeLimit(env, 27_000)  # a policy that is stuck must not hang the run
+        return Replayable(env, index, evaluation)
+
+    builders: Any = [lambda index=index: build(index) for index in range(1 if evaluation else args.num_envs)]
+    mode = gym.vector.AutoresetMode.SAME_STEP
+    if args.async_envs and not evaluation:
+        return gym.vector.AsyncVectorEnv(builders, context="spawn", autoreset_mode=mode)
+    return gym.vector.SyncVectorEnv(builders, autoreset_mode=mode)
+
+
+def true_next_obs(obs: np.ndarray, info: dict[str, Any]) -> np.ndarray:
+    """What each action led to. Where an episode ended, `obs` already shows the start of the next one."""
+    if "final_obs" not in info:
+        return obs
+    return np.stack([now if last is None else last for now, last in zip(obs, info["final_obs"], strict=True)])
+
+
+# ---- Speed -----------------------------------------------------------------------------------------------------------
+
+
+class Adam(nn.Module):
+    """Adam (Kingma and Ba 2015) with gradient clipping. Unlike torch.optim's, it compiles into the loss's graph."""
+
+    def __init__(self, weights: Iterable[Tensor], learning_rate: float, eps: float = 1e-8) -> None:
+        super().__init__()
+        self.weights = [weight for weight in weights if weight.requires_grad]
+        self.sizes = [weight.numel() for weight in self.weights]
+        self.eps = eps
+        self.learning_rate = nn.Buffer(torch.tensor(learning_rate))
+        self.steps = nn.Buffer(torch.tensor(0))
+        self.mean = nn.Buffer(torch.zeros(sum(self.sizes)))
+        self.mean_square = nn.Buffer(torch.zeros(sum(self.sizes)))
+        self.to(self.weights[0].device)
+
+    def minimize(self, loss: Tensor, max_grad_norm: float | None = None) -> None:
+        """Take one step down the gradient of `loss`. No other weights are touched, nor their gradients computed."""
+        gradients = torch.autograd.grad(loss, self.weights, materialize_grads=True)
+        with torch.no_grad():
+            gradient = torch.cat([part.flatten() for part in gradients])
+            if max_grad_norm is not None:
+                gradient *= (max_grad_norm / (gradient.norm() + 1e-6)).clamp(max=1)
+            self.steps.add_(1)
+            self.mean.lerp_(gradient, 1 - 0.9)
+            self.mean_square.lerp_(gradient.square(), 1 - 0.999)
+            # Both averages start at zero; the divisions take that bias out.
+            step_size = self.learning_rate / (1 - 0.9**self.steps)
+            spread = (self.mean_square / (1 - 0.999**self.steps)).sqrt()
+            change = step_size * self.mean / (spread + self.eps)
+            for weight, part in zip(self.weights, change.split(self.sizes), strict=True):
+                weight.sub_(part.view_as(weight))
+
+
+def on_arrays(module: nn.Module) -> Callable[[np.ndarray], np.ndarray]:
+    """`module` as a function of float32 arrays, without gradients.
+
+    On a few observations torch spends its time on overhead, so stock layers run in NumPy, on views of their weights
+    that follow every update. Anything else, subclassed or hooked, runs as itself: an edit cannot be left out.
+    """
+    device = next(itertools.chain(module.parameters(), module.buffers()), torch.empty(0)).device
+
+    @torch.no_grad()
+    def through_torch(inputs: np.ndarray) -> np.ndarray:
+        return module(torch.as_tensor(inputs, dtype=torch.float32, device=device)).cpu().numpy()
+
+    def through_layers(inputs: np.ndarray) -> np.ndarray:
+        for layer in layers:
+            inputs = layer(inputs)
+        return inputs
+
+    if device.type != "cpu" or module._forward_hooks or module._forward_pre_hooks:
+        return through_torch
+    if type(module) is nn.Sequential:
+        layers = [on_arrays(layer) for layer in module]
+        return through_layers
+    if type(module) is nn.Linear and module.bias is not None:
+        weight, bias = module.weight.detach().numpy().T, module.bias.detach().numpy()
+        return lambda inputs: inputs.dot(weight) + bias
+    activations: dict[type, Any] = {nn.Tanh: np.tanh, nn.ReLU: lambda inputs: np.maximum(inputs, 0)}
+    return activations.get(type(module), through_torch)
+
+
+# ---- Evaluation ------------------------------------------------------------------------------------------------------
+
+
+def random_state() -> dict[str, Any]:
+    """The state of the global generators, in types that load with weights_only=True."""
+    numpy_state: Any = np.random.get_state()
+    state = {"python": random.getstate(), "torch": torch.get_rng_state()}
+    state["numpy"] = (numpy_state[0], numpy_state[1].tolist(), *numpy_state[2:])
+    if torch.cuda.is_initialized():
+        state["cuda"] = torch.cuda.get_rng_state()
+    if torch.backends.mps.is_available():
+        state["mps"] = torch.mps.get_rng_state()
+    return state
+
+
+def set_random_state(state: dict[str, Any]) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    for backend in [torch.cuda, torch.mps]:
+        name = backend.__name__.removeprefix("torch.")
+        if name in state and backend.is_available():
+            backend.set_rng_state(state[name])
+
+
+def evaluate(
+    agent: Agent, args: Args, episodes: int, *, first_seed: int = 0, on_step: Callable[[Any], None] | None = None
+) -> list[float]:
+    """The returns of the deterministic policy, one episode for each seed. Training is left exactly as it was."""
+    returns = []
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(set_random_state, random_state())
+        cleanup.callback(agent.train, agent.training)
+        agent.eval()
+        envs = cleanup.enter_context(contextlib.closing(make_envs(args, evaluation=True)))
+        for seed in range(first_seed, first_seed + episodes):
+            obs, _ = envs.reset(seed=seed)
+            state, is_over, total_reward = None, False, 0.0
+            while not is_over:
+                if on_step:
+                    on_step(envs)
+                actions, state = agent.act(obs, state)
+                obs, rewards, terminated, truncated, _ = envs.step(actions)
+                total_reward += float(rewards[0])
+                is_over = terminated[0] or truncated[0]
+            returns.append(total_reward)
+    return returns
+
+
+def with_rendering(args: Args) -> Args:
+    filmed = copy.copy(args)
+    filmed.env_kwargs = args.env_kwargs | {"render_mode": "rgb_array"}
+    return filmed
+
+
+def require_video(args: Args) -> None:
+    """Draw one frame, so that what is missing shows at the start and not at the first evaluation."""
+    require_extra("imageio_ffmpeg", "video", "--capture-video")
+    mend = f"--capture-video: {args.env_id} must take render_mode='rgb_array' and return an image from render()"
+    try:
+        with contextlib.closing(make_envs(with_rendering(args), evaluation=True)) as envs:
+            envs.reset(seed=0)
+            frames = envs.render()
+    except gym.error.DependencyNotInstalled as error:
+        raise BadInput(f"--capture-video needs a package that is missing: {error}") from None
+    except (BadInput, NotImplementedError) as error:
+        is_about_rendering = isinstance(error, NotImplementedError) or "render_mode" in str(error)
+        raise BadInput(mend if is_about_rendering else error) from None
+    require(frames and np.ndim(frames[0]) == 3, mend)
+
+
+# ---- The run folder --------------------------------------------------------------------------------------------------
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Write, sync, then rename: whenever the process dies, `path` is whole, either old or new."""
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as a RuntimeError
+        raise WriteFailed(f"cannot write {path} ({error.__context__ or error})") from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+class WriteFailed(Exception):
+    """The disk is full, or refuses a file."""
+
+
+def write_json(path: Path, contents: dict[str, Any]) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps(contents, indent=2, default=str).encode() + b"\n")
+
+
+def load_tensors(path: Path, complaint: str) -> Any:
+    """Read a .pt file without running any code from it."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            require(archive.testzip() is None, complaint)  # torch.load skips the checksums
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception:  # damage shows as almost any kind of error
+        raise BadInput(complaint) from None
+
+
+def describe_run(words: list[str]) -> dict[str, Any]:
+    """The contents of meta.json."""
+    commit = None
+    with contextlib.suppress(OSError, subprocess.CalledProcessError):
+        command = ["git", "-C", str(Path(__file__).parent), "rev-parse", "HEAD"]
+        commit = subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    gpus = [torch.cuda.get_device_name()] if torch.cuda.is_initialized() else []
+    return {
+        "format": FORMAT,
+        "id": secrets.token_hex(4),
+        "script": Path(__file__).name,
+        "command": [sys.argv[0], *words],
+        "git_commit": commit,
+        "hardware": {"platform": platform.platform(), "cpus": os.cpu_count(), "gpus": gpus},
+        "python": platform.python_version(),
+        "packages": {package.name: package.version for package in importlib.metadata.distributions()},
+    }
+
+
+class Logs:
+    """metrics.jsonl and TensorBoard's event file, cut back to `sizes` bytes, and W&B."""
+
+    def __init__(self, folder: Path, sizes: list[int], args: Args, run_id: str) -> None:
+        self.files = [(folder / name).open("ab") for name in ["metrics.jsonl", "events.out.tfevents.0"]]
+        for file, size in zip(self.files, sizes, strict=True):
+            file.truncate(min(size, file.tell()))
+        self.events = RecordWriter(self.files[1])
+        if sizes[1] == 0:
+            self.events.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+        self.wandb: Any = None
+        if args.track:
+            import wandb
+
+            names = {"project": args.wandb_project_name, "entity": args.wandb_entity, "name": folder.resolve().name}
+            self.wandb = wandb.init(**names, group=args.exp_name, id=run_id, resume="allow", dir=folder)
+            self.wandb.config.update(asdict(args), allow_val_change=True)
+            self.wandb.define_metric("*", step_metric="global_step")
+            self.wandb.save(glob.escape(str(folder / "script.py")), base_path=folder, policy="now")
+
+    def write(self, step: int, seconds: float, values: dict[str, float]) -> None:
+        row = {"global_step": step, "wall_seconds": round(seconds, 3), **values}
+        self.files[0].write(json.dumps(row).encode() + b"\n")
+        event = Event(wall_time=time.time(), step=step)
+        for tag, value in values.items():
+            event.summary.value.add(tag=tag, simple_value=value)
+        self.events.write(event.SerializeToString())
+        if self.wandb:
+            self.wandb.log(row)
+
+    def add_video(self, step: int, path: Path) -> None:
+        if self.wandb:
+            import wandb
+
+            self.wandb.log({"global_step": step, "videos": wandb.Video(str(path), format="mp4")})
+
+    def flush(self) -> None:
+        for file in self.files:
+            file.flush()
+
+    def sync(self) -> list[int]:
+        """Put the files on disk, and return their sizes."""
+        self.flush()
+        for file in self.files:
+            os.fsync(file.fileno())
+        return [os.fstat(file.fileno()).st_size for file in self.files]
+
+    def close(self, exit_code: int) -> None:
+        for file in self.files:
+            with contextlib.suppress(OSError):  # on a full disk, the first error has been reported
+                file.close()
+        if self.wandb:
+            self.wandb.finish(exit_code)
+
+
+def require_wandb() -> None:
+    require_extra("wandb", "wandb", "--track")
+    import wandb
+
+    try:
+        is_ready = wandb.setup().settings.mode in ("offline", "disabled") or wandb.login()
+    except wandb.Error:
+        is_ready = False
+    require(is_ready, "--track needs a W&B account; run `wandb login`, or set WANDB_MODE=offline")
+
+
+class Run:
+    """What the training loop calls: `compile`, `start`, `keep_going`, `count_step`, `log`, `tensor` and `rng`."""
+
+    PROGRESS = ("global_step", "evaluated_step", "scores", "best_weights", "recent_returns")  # kept in checkpoints
+
+    def __init__(self, args: Args, stored: dict[str, Any], meta: dict[str, Any], words: list[str]) -> None:
+        self.args, self.stored = args, stored
+        self.device = choose_device(args)
+        if self.device.type == "cuda" and self.device.index is not None:
+            torch.cuda.set_device(self.device)
+        args.device = str(self.device)
+        self.must_compile = args.compile
+        args.compile = choose_to_compile(args)
+        if args.capture_video:
+            require_video(args)
+        if args.track:
+            require_wandb()
+        torch.set_num_threads(args.num_threads)
+        threadpoolctl.threadpool_limits(args.num_threads, "blas")
+        torch.backends.cudnn.deterministic = args.torch_deterministic
+        torch.backends.cudnn.benchmark = not args.torch_deterministic
+        torch.manual_seed(args.seed)
+        self.rng = np.random.default_rng(args.seed)
+
+        self.words, self.meta = words, meta
+        self.cleanup = contextlib.ExitStack()
+        self.logs: Logs
+        self.signal = 0  # the number of the signal that asked for a stop
+        self.global_step = self.evaluated_step = 0
+        self.scores: list[float] = []  # the mean return of each periodic evaluation
+        self.best_weights: dict[str, Tensor] | None = None
+        self.recent_returns: list[float] = []
+        self.earlier_seconds = 0.0
+
+    def tensor(self, data: Any) -> Tensor:
+        """`data` on the run's device, with floats as float32."""
+        array = np.asarray(data)
+        return torch.as_tensor(array, dtype=torch.float32 if array.dtype.kind == "f" else None, device=self.device)
+
+    def compile(self, function: Callable[..., dict[str, Tensor]]) -> Callable[..., dict[str, Tensor]]:
+        """An update, as --compile and --bf16 ask for it."""
+        args, on_cuda = self.args, self.device.type == "cuda"
+        if args.bf16:  # a cached bfloat16 copy of a weight would miss the optimizer's step
+            function = torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)(function)
+        if not args.compile:
+            return function
+        importlib.import_module("torch._dynamo").config.trace_autograd_ops = True  # gradients join the graph
+        options: Any = {"cpp_wrapper": self.device.type == "cpu", "triton.cudagraphs": on_cuda, "compile_threads": 1}
+        options |= {"deterministic": args.torch_deterministic, "cpp.use_decompose_tanh": True}  # a faster tanh
+        compiled = torch.compile(function, fullgraph=True, dynamic=False, options=options)
+
+        def update(*inputs: Any) -> dict[str, Tensor]:
+            if not args.compile:
+                return function(*inputs)
+            try:
+                if not on_cuda:
+                    return compiled(*inputs)
+                torch.compiler.cudagraph_mark_step_begin()
+                return {tag: value.clone() for tag, value in compiled(*inputs).items()}  # a replay overwrites them
+            except torch._dynamo.exc.TorchDynamoException as error:
+                if self.must_compile or self.signal:
+                    error.add_note("The update failed to compile; --no-compile runs it as plain Python.")
+                    raise
+                say(f"The update failed to compile ({str(error).splitlines()[0]}), so it runs eagerly.")
+            args.compile = False
+            write_json(self.folder / "args.json", asdict(args))
+            return function(*inputs)
+
+        return update
+
+    def start(self, envs: Any, **pieces: Any) -> Any:
+        """Open the folder, restore its checkpoint if it has one, and return the observations to go on from.
+
+        `pieces`, one of them named `agent`, have `state_dict` and `load_state_dict` methods.
+        """
+        args = self.args
+        self.envs, self.pieces, self.agent = envs, pieces, pieces["agent"]
+        self.num_envs = envs.num_envs
+        self.cleanup.callback(envs.close)
+        self.meta = self.meta or describe_run(self.words)
+        name = f"{args.env_id}__{args.exp_name}__{args.seed}__{time.strftime('%Y%m%d-%H%M%S')}-{self.meta['id']}"
+        self.folder = Path(args.run_dir or Path("runs", re.sub(r"[^\w.-]", "-", name)))
+        if args.init_from is not None and not os.path.exists(self.folder / "checkpoint.pt"):
+            self.load_initial_weights(Path(args.init_from))
+        obs, _ = envs.reset(seed=args.seed)
+        self.claim_folder()
+        log_sizes = [0, 0]
+        if (self.folder / "checkpoint.pt").exists():
+            obs, log_sizes = self.restore()
+        for number in STOP_SIGNALS:
+            self.cleanup.callback(signal.signal, number, signal.signal(number, self.on_signal))
+
+        args.run_dir = str(self.folder)
+        (self.folder / "result.json").unlink(missing_ok=True)
+        write_json(self.folder / "meta.json", self.meta)
+        write_json(self.folder / "args.json", asdict(args))
+        self.save_source()
+        self.save_weights()
+        self.logs = Logs(self.folder, log_sizes, args, self.meta["id"])
+        mode = "compiled (the first update takes a while)" if args.compile else "eager"
+        say(f"Training on {args.env_id} in {self.folder}: {self.device}, {mode}.")
+        self.started = self.saved_at = self.shown_at = time.monotonic()
+        self.first_step = self.announced_step = self.global_step
+        self.bar = tqdm(total=args.total_timesteps, initial=self.global_step, unit="step", disable=None, leave=False)
+        self.cleanup.callback(self.bar.close)
+        return obs
+
+    def load_initial_weights(self, path: Path) -> None:
+        path = path / "model.pt" if path.is_dir() else path
+        weights = load_tensors(path, f"--init-from: {path} is missing or damaged; name a model.pt or a run folder")
+        try:
+            self.agent.load_state_dict(weights)
+        except (RuntimeError, TypeError):
+            raise BadInput(f"--init-from: {path} fits another agent; use weights of this script and task") from None
+
+    def claim_folder(self) -> None:
+        source = f"--run-dir {self.folder}"
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self.cleanup.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0))  # dies with the process
+        except filelock.Timeout:
+            raise BadInput(f"{source} is in use by another process; stop it, or choose another folder") from None
+        except OSError as error:
+            raise BadInput(f"{source} cannot be written ({error.strerror}); choose another folder") from None
+        stored, _ = read_stored_run(self.folder, self.args.resume)
+        require(stored == self.stored, f"{source} was changed by another process just now; try again")
+
+    def restore(self) -> tuple[Any, list[int]]:
+        """Load the checkpoint. Returns the observations, and the sizes that the logs had."""
+        path = self.folder / "checkpoint.pt"
+        mend = "restore it from a backup, or move it away to start the run over"
+        checkpoint = load_tensors(path, f"--resume: {path} is damaged or is no checkpoint; {mend}")
+        is_ours = isinstance(checkpoint, dict) and checkpoint.get("id") == self.meta["id"]
+        require(is_ours, f"--resume: {path} belongs to another run; {mend}")
+        try:
+            for name, piece in self.pieces.items():
+                piece.load_state_dict(checkpoint["pieces"][name])
+        except (KeyError, RuntimeError, ValueError):
+            raise BadInput(f"--resume: {path} does not fit this {name}; resume with the run's own script.py") from None
+        for name in self.PROGRESS:
+            setattr(self, name, checkpoint[name])
+        self.earlier_seconds = checkpoint["wall_seconds"]
+        obs, info = self.envs.reset(options={"recordings": checkpoint["recordings"]})
+        set_random_state(checkpoint["random_state"])
+        self.rng.bit_generator.state = checkpoint["rng"]
+        say(f"Resuming from step {self.global_step:,}.")
+        if not np.all(info.get("replayed", False)):
+            say("The environment could not be replayed, so episodes restart: the learner is whole, but not bit-exact.")
+        return obs, checkpoint["log_sizes"]
+
+    def save_source(self) -> None:
+        path = self.folder / "script.py"
+        if path.exists() and path.read_bytes() != SOURCE:
+            earlier = self.folder / f"script-before-{self.global_step}.py"
+            say(f"The script has changed since this run last ran; its earlier text is kept as {earlier.name}.")
+            if not earlier.exists():
+                shutil.copy(path, earlier)
+        with replacing(path) as file:
+            file.write(SOURCE)
+
+    def on_signal(self, number: int, _frame: Any) -> None:
+        """Ask `keep_going` to save and stop. A second Ctrl-C, a moment later, does not wait for that."""
+        if self.signal and number == signal.SIGINT and time.monotonic() > self.signalled_at + 1:
+            raise KeyboardInterrupt
+        self.signal, self.signalled_at = number, time.monotonic()
+
+    def stop_if_asked(self, _envs: Any = None) -> None:
+        if self.signal:
+            raise InterruptedError
+
+    def keep_going(self, steps: int) -> bool:
+        """Whether to play `steps` more. Between iterations the state is whole, so this is where it is saved."""
+        args = self.args
+        if args.eval_frequency and self.global_step // args.eval_frequency > self.evaluated_step // args.eval_frequency:
+            with contextlib.suppress(InterruptedError):  # a resumed run does it again
+                self.evaluate_periodically()
+        now = time.monotonic()
+        is_over = self.global_step + steps > args.total_timesteps or self.reason_to_stop()
+        if is_over or self.signal or now > self.saved_at + 60 * args.checkpoint_minutes:
+            self.save_checkpoint()
+        self.stop_if_asked()
+        if now > self.shown_at + 0.2:
+            self.show_progress(now)
+        return not is_over
+
+    def reason_to_stop(self) -> str:
+        args, scores = self.args, self.scores
+        if scores and args.stop_return is not None and scores[-1] >= args.stop_return:
+            return f"the evaluation reached --stop-return {args.stop_return:g}"
+        if scores and args.stop_patience and len(scores) - 1 - scores.index(max(scores)) >= args.stop_patience:
+            return f"no new best within --stop-patience {args.stop_patience}"
+        return ""
+
+    def count_step(self, info: dict[str, Any]) -> None:
+        """Count one step of all environments, and log each episode that it ended."""
+        self.global_step += self.num_envs
+        if "final_info" in info and "episode" in info["final_info"]:
+            episodes, ended = info["final_info"]["episode"], info["final_info"]["_episode"]
+            for score, length in zip(episodes["r"][ended].tolist(), episodes["l"][ended].tolist(), strict=True):
+                self.recent_returns = [*self.recent_returns[-19:], score]
+                self.write({"charts/episodic_return": score, "charts/episodic_length": length})
+
+    def log(self, metrics: dict[str, Any]) -> None:
+        """Log numbers or one-element tensors, with the speed. One that is not finite stops the run."""
+        values = {tag: float(value) for tag, value in metrics.items()}
+        for tag, value in values.items():
+            if not math.isfinite(value):
+                raise FloatingPointError(f"{tag} is {value}")
+        self.write(values | {"charts/SPS": round(self.global_step / max(self.seconds(), 1e-3))})
+
+    def write(self, values: dict[str, float]) -> None:
+        self.logs.write(self.global_step, self.seconds(), values)
+
+    def seconds(self) -> float:
+        return self.earlier_seconds + time.monotonic() - self.started
+
+    def show_progress(self, now: float) -> None:
+        """A bar on a terminal; elsewhere, a line for each tenth of the run."""
+        self.shown_at, step, total = now, self.global_step, self.args.total_timesteps
+        self.logs.flush()
+        recent = f"return {np.mean(self.recent_returns):.1f}" if self.recent_returns else "no episode has ended"
+        self.bar.set_postfix_str(recent, refresh=False)
+        self.bar.update(step - self.bar.n)
+        if self.bar.disable and 10 * step // total > 10 * self.announced_step // total:
+            self.announced_step = step
+            speed = (step - self.first_step) / (now - self.started)
+            time_left = tqdm.format_interval((total - step) / speed)
+            say(f"step {step:,} of {total:,}: {recent}, {speed:,.0f} steps/s, {time_left} left")
+
+    def evaluate_periodically(self) -> None:
+        # These seeds choose best.pt, so the final scores use others.
+        returns = evaluate(self.agent, self.args, self.args.eval_episodes, first_seed=10**6, on_step=self.stop_if_asked)
+        if self.args.capture_video and (len(self.scores) + 1).bit_count() == 1:  # evaluations 1, 2, 4, 8, ...
+            self.film_episode()
+        score = float(np.mean(returns))
+        if score >= max(self.scores, default=-math.inf):
+            self.best_weights = self.weights()
+        self.scores.append(score)
+        self.evaluated_step = self.global_step
+        self.write({"eval/mean_return": score})
+        self.save_weights()
+
+    def film_episode(self) -> None:
+        import imageio_ffmpeg
+
+        path = self.folder / "videos" / f"step-{self.global_step}.mp4"
+        path.parent.mkdir(exist_ok=True)
+        partial = path.with_suffix(".partial")
+        writer: Any = None
+        frame_count = itertools.count()
+
+        def add_frame(envs: Any) -> None:
+            nonlocal writer
+            self.stop_if_asked()
+            if next(frame_count) >= 2000:  # rendering can be a thousand times slower than stepping
+                return
+            frame = np.ascontiguousarray(np.asarray(envs.render()[0])[..., :3], np.uint8)
+            if writer is None:
+                size, fps = frame.shape[1::-1], envs.metadata.get("render_fps") or 30
+                options = {"macro_block_size": 2, "ffmpeg_log_level": "error", "output_params": ["-f", "mp4"]}
+                writer = imageio_ffmpeg.write_frames(str(partial.resolve()), size, fps=fps, **options)
+                cleanup.callback(writer.close)
+                writer.send(None)
+            writer.send(frame)
+
+        with contextlib.ExitStack() as cleanup:
+            evaluate(self.agent, with_rendering(self.args), 1, on_step=add_frame)
+        partial.replace(path)
+        self.logs.add_video(self.global_step, path)
+
+    def weights(self) -> dict[str, Tensor]:
+        """A copy of the agent's weights on the CPU. Weights that have diverged stop the run before they are saved."""
+        weights = {name: weight.to("cpu", copy=True) for name, weight in self.agent.state_dict().items()}
+        for name, weight in weights.items():
+            if not weight.isfinite().all():
+                raise FloatingPointError(f"the agent's {name} holds {weight[~weight.isfinite()][0]}")
+        return weights
+
+    def save_weights(self) -> None:
+        for name, weights in [("model.pt", self.weights()), ("best.pt", self.best_weights)]:
+            if weights is None:
+                (self.folder / name).unlink(missing_ok=True)  # from after the checkpoint that was resumed
+            elif self.args.save_model:
+                with replacing(self.folder / name) as file:
+                    torch.save(weights, file)
+
+    def save_checkpoint(self) -> None:
+        self.save_weights()
+        checkpoint = {name: getattr(self, name) for name in self.PROGRESS} | {
+            "id": self.meta["id"],
+            "wall_seconds": self.seconds(),
+            "pieces": {name: piece.state_dict() for name, piece in self.pieces.items()},
+            "recordings": self.envs.unwrapped.call("recording"),
+            "random_state": random_state(),
+            "rng": self.rng.bit_generator.state,
+            "log_sizes": self.logs.sync(),
+        }
+        with replacing(self.folder / "checkpoint.pt") as file:
+            torch.save(checkpoint, file)
+        self.saved_at = time.monotonic()
+
+    def finish(self) -> None:
+        """Score the last weights and the best ones, write result.json, and say what to run next."""
+        args = self.args
+        self.bar.close()
+        returns = evaluate(self.agent, args, args.eval_episodes, on_step=self.stop_if_asked)
+        result = {"global_step": self.global_step, "wall_seconds": self.seconds(), "eval_returns": returns}
+        for score in returns:
+            self.write({"eval/episodic_return": score})
+        if args.capture_video:
+            self.film_episode()
+        if self.best_weights is not None and args.save_model:
+            self.agent.load_state_dict(self.best_weights)
+            result["best_eval_returns"] = evaluate(self.agent, args, args.eval_episodes, on_step=self.stop_if_asked)
+        self.logs.sync()
+        write_json(self.folder / "result.json", result)
+        if self.reason_to_stop():
+            say(f"Stopped early: {self.reason_to_stop()}.")
+        report(args, result)
+
+
+def resume_command(folder: Any) -> str:
+    return shlex.join(["python", sys.argv[0], "--run-dir", str(folder), "--resume"])
+
+
+def report(args: Args, result: dict[str, Any]) -> None:
+    say(f"Finished at step {result['global_step']:,}, after {tqdm.format_interval(result['wall_seconds'])}.")
+    for label, key in [("Final", "eval_returns"), ("Best", "best_eval_returns")]:
+        if returns := result.get(key):
+            say(f"{label} weights: return {np.mean(returns):.1f} +/- {np.std(returns):.1f} in {len(returns)} episodes")
+    say(f"Run folder:     {args.run_dir}")
+    say(f"See the curves: tensorboard --logdir {shlex.quote(str(args.run_dir))}")
+    say(f"Train further:  {resume_command(args.run_dir)} --total-timesteps {2 * args.total_timesteps}")
+
+
+def main(words: list[str] | None = None) -> int:
+    """Train as the flags say. Returns 0 when finished, 2 on bad input, 128 + n after signal n, and 1 otherwise."""
+    words = sys.argv[1:] if words is None else words
+    if "--help" in words or "-h" in words:
+        show_help()
+    run, status, message = None, 1, ""
+    try:
+        args, stored, meta = resolve_args(words)
+        result_path = Path(args.run_dir or "", "result.json")
+        if stored.get("total_timesteps") == args.total_timesteps and result_path.exists():
+            report(args, read_table(result_path, f"--run-dir {args.run_dir}"))
+            return 0
+        run = Run(args, stored, meta, words)
+        train(args, run)
+        run.finish()
+        status = 0
+    except BadInput as error:
+        status, message = 2, f"error: {error}"
+    except (Exception, KeyboardInterrupt) as error:
+        step = run.global_step if run else 0
+        if isinstance(error, KeyboardInterrupt) or (run and run.signal):  # it may have killed a compiler or ffmpeg
+            status = 128 + (run.signal if run and run.signal else signal.SIGINT)
+            message = f"Stopped at step {step:,}."
+        elif isinstance(error, FloatingPointError | WriteFailed) or getattr(error, "errno", 0) in DISK_FULL:
+            message = f"error: stopped after step {step:,}: {error}. The last checkpoint is intact."
+        else:
+            raise
+        if status != 1 and run and run.args.run_dir:
+            message += f" To continue: {resume_command(run.args.run_dir)}"
+    finally:
+        if run:
+            if hasattr(run, "logs"):
+                run.logs.close(status)
+            if status:  # workers ignore gentler signals, and may be in mid-step
+                for worker in multiprocessing.active_children():
+                    worker.kill()
+            with contextlib.suppress(*([OSError, EOFError] if status else [])):
+                run.cleanup.close()
+    if message:
+        print(" ".join(message.split("\n")), file=sys.stderr)
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

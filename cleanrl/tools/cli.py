@@ -1,0 +1,37 @@
+"""The entry point of the `cleanrl` command. A command's module is imported only when it is asked for."""
+
+import argparse
+import importlib
+import signal
+import sys
+from typing import NoReturn
+
+from cleanrl.tools.errors import BadInput
+
+# Each names a module here with `add_arguments(parser)` and `run(options) -> exit status`.
+COMMANDS = {
+    "sync": "copy a script's shared definitions into the scripts beside it",
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise BadInput(f"{message}; see `{self.prog} --help`")
+
+
+def main(words: list[str] | None = None) -> int:
+    words = sys.argv[1:] if words is None else words
+    parser = Parser(prog="cleanrl", description="Tools for OneFile RL's scripts and their runs.")
+    commands = parser.add_subparsers(dest="tool", metavar="COMMAND", required=True)
+    parsers = {name: commands.add_parser(name, help=summary, description=summary) for name, summary in COMMANDS.items()}
+    try:
+        if not words or words[0] not in COMMANDS:
+            parser.parse_args(words or ["--help"])  # prints the help, or says what is wrong
+        tool = importlib.import_module(f"cleanrl.tools.{words[0]}")
+        tool.add_arguments(parsers[words[0]])
+        return tool.run(parser.parse_args(words))
+    except BadInput as error:
+        print("error:", *str(error).splitlines(), file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT

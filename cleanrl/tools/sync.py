@@ -1,0 +1,99 @@
+"""`cleanrl sync FILE`: same name, same text. Copies FILE's bookkeeping and shared definitions to its neighbours."""
+
+import argparse
+import ast
+import re
+from pathlib import Path
+
+from cleanrl.tools.errors import BadInput
+
+MARKER = re.compile(r"^# =+\n# Bookkeeping:", re.MULTILINE)
+OWN_DEFINITIONS = {"Args", "make_envs", "Agent", "train"}  # what makes one script differ from another
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, metavar="FILE", help="the script whose versions win")
+    parser.add_argument("--check", action="store_true", help="change nothing; exit 1 if anything differs")
+
+
+def read_script(path: Path) -> tuple[str, str] | None:
+    """The algorithm and the bookkeeping of a script, or None for a file that has no bookkeeping."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        marker = MARKER.search(text)
+        if marker:
+            ast.parse(text, str(path))
+    except (OSError, UnicodeError, SyntaxError) as error:
+        raise BadInput(f"cannot read {path} ({error}); nothing was changed") from None
+    return (text[: marker.start()], text[marker.start() :]) if marker else None
+
+
+def shared_definitions(algorithm: str) -> dict[str, str]:
+    """The text of each top-level function and class that must not differ between scripts."""
+    lines = algorithm.split("\n")
+    found = {}
+    for node in ast.parse(algorithm).body:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name not in OWN_DEFINITIONS:
+            first_line = min(part.lineno for part in [node, *node.decorator_list])
+            found[node.name] = "\n".join(lines[first_line - 1 : node.end_lineno]) + "\n"
+    return found
+
+
+def imports(code: str) -> dict[str, str]:
+    """For each name that a top-level import binds, a statement that imports it alone."""
+    found = {}
+    for node in ast.parse(code).body:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            origin = f"from {node.module} " if isinstance(node, ast.ImportFrom) else ""
+            for alias in node.names:
+                found[alias.asname or alias.name.partition(".")[0]] = f"{origin}import {ast.unparse(alias)}\n"
+    return found
+
+
+def names_used(code: str) -> set[str]:
+    return {node.id for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Name)}
+
+
+def synced(source: tuple[str, str], target: tuple[str, str]) -> tuple[str, list[str]]:
+    """The target's text with the source's versions in it, and the names of what changed."""
+    algorithm, bookkeeping = target[0], source[1]
+    changed = ["the bookkeeping"] if target[1] != bookkeeping else []
+    ours, theirs = shared_definitions(source[0]), shared_definitions(algorithm)
+    for name, text in theirs.items():
+        if ours.get(name, text) != text:
+            algorithm = algorithm.replace("\n" + text, "\n" + ours[name], 1)
+            changed.append(name)
+
+    # The new versions may lean on imports and helpers that only the source has.
+    missing = names_used(algorithm + bookkeeping) - set(imports(algorithm + bookkeeping)) - set(theirs)
+    while helpers := [name for name in ours if name in missing]:
+        first_user = next((ours[name] for name in changed if name in ours), "\ndef train(")
+        position = algorithm.index(first_user.lstrip("\n"))
+        algorithm = algorithm[:position] + "".join(ours[name] + "\n\n" for name in helpers) + algorithm[position:]
+        changed = helpers + changed
+        missing = names_used(algorithm + bookkeeping) - set(imports(algorithm + bookkeeping))
+        missing -= set(shared_definitions(algorithm))
+    statements = [statement for name, statement in imports(source[0]).items() if name in missing]
+    if statements:
+        algorithm = re.sub(
+            r"^(?=import |from \S+ import )", "".join(statements), algorithm, count=1, flags=re.MULTILINE
+        )
+        changed.append("imports")
+    return algorithm + bookkeeping, changed
+
+
+def run(options: argparse.Namespace) -> int:
+    source = read_script(options.file)
+    if source is None:
+        raise BadInput(f"{options.file} has no '# Bookkeeping:' marker; name one of the scripts")
+    # Read them all before writing any, so that one broken file leaves everything as it was.
+    neighbours = {path: read_script(path) for path in sorted(options.file.parent.glob("*.py"))}
+    updates = {path: synced(source, script) for path, script in neighbours.items() if script}
+    updates = {path: (text, changed) for path, (text, changed) in updates.items() if changed}
+    for path, (text, changed) in updates.items():
+        print(f"{path}: {'differs in' if options.check else 'updated'} {', '.join(changed)}")
+        if not options.check:
+            path.write_text(text, encoding="utf-8", newline="\n")
+    if not updates:
+        print(f"Every script beside {options.file} agrees with it.")
+    return 1 if updates and options.check else 0
