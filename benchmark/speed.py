@@ -18,7 +18,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -32,16 +32,22 @@ class Task:
     warm_up: int  # steps before the timing starts
     steps: int  # steps that are timed, for the peers
     speed_up: int  # ours are timed on this many times more, so that all run about as long
-    flags: list[str] = field(default_factory=list)
+    learning_starts: int = 0  # shortened, for the scripts that have it
     with_bf16: bool = False
+
+    @property
+    def flags(self) -> list[str]:
+        return ["--learning-starts", str(self.learning_starts)] if self.learning_starts else []
 
 
 # The peers' hyperparameters are in speed_peer.py, which takes them from each script's defaults.
 TASKS = {
     "ppo-cartpole": Task("ppo", "CartPole-v1", 10_240, 40_960, 3),
     "ppo-halfcheetah": Task("ppo_continuous_action", "HalfCheetah-v5", 2_048, 6_144, 3),
-    "dqn-cartpole": Task("dqn", "CartPole-v1", 2_000, 15_000, 3, ["--learning-starts", "1000"]),
-    "sac-halfcheetah": Task("sac_continuous_action", "HalfCheetah-v5", 400, 400, 1, ["--learning-starts", "300"], True),
+    "dqn-cartpole": Task("dqn", "CartPole-v1", 2_000, 15_000, 3, learning_starts=1_000),
+    "sac-halfcheetah": Task(
+        "sac_continuous_action", "HalfCheetah-v5", 400, 400, 1, learning_starts=300, with_bf16=True
+    ),
 }
 
 
@@ -77,7 +83,7 @@ def time_ours(task: Task, flags: list[str], scale: float, folder: Path, compile_
     events = EventAccumulator(str(folder / "run"), size_guidance={"scalars": 0}).Reload().Scalars("charts/SPS")
     first, *_, last = [event for event in events if event.step >= task.warm_up]
     speed = (last.step - first.step) / (last.wall_time - first.wall_time)
-    return Timing(speed, first.wall_time - launched - first.step / speed, peak)
+    return Timing(speed, first.wall_time - launched - (first.step - task.learning_starts) / speed, peak)
 
 
 def time_peer(task: Task, library: str, scale: float, folder: Path) -> Timing:
@@ -85,7 +91,7 @@ def time_peer(task: Task, library: str, scale: float, folder: Path) -> Timing:
     launched, peak = launch([*command, str(round(task.steps * scale)), *task.flags], folder, folder)
     report = json.loads((folder / "timing.json").read_text())
     speed = report["steps"] / (report["ended"] - report["started"])
-    return Timing(speed, report["started"] - launched - task.warm_up / speed, peak)
+    return Timing(speed, report["started"] - launched - (task.warm_up - task.learning_starts) / speed, peak)
 
 
 def measure(task: Task, rounds: int, scale: float) -> dict[str, list[Timing]]:

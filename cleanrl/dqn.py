@@ -251,6 +251,7 @@ import contextlib
 import ctypes.util
 import difflib
 import errno
+import functools
 import glob
 import importlib
 import importlib.metadata
@@ -270,11 +271,12 @@ import subprocess
 import sys
 import time
 import tomllib
+import types
 import warnings
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from typing import BinaryIO
 
 import filelock
@@ -331,12 +333,12 @@ def nearest(word: str, choices: Iterable[str]) -> str:
 
 def check_flags(flags: dict[str, Any], source: str = "") -> dict[str, Any]:
     """Convert names and values, from the command line or a file, to those that `Args` declares."""
-    types = {entry.name: entry.type for entry in fields(Args)}
+    declared = {entry.name: entry.type for entry in fields(Args)}
     checked = {}
     for key, value in flags.items():
         name = key.replace("-", "_")
-        require(name in types, f"{source}{flag(key)} is not a flag; did you mean {flag(nearest(name, types))}?")
-        adapter: Any = pydantic.TypeAdapter(types[name], config={"allow_inf_nan": False})
+        require(name in declared, f"{source}{flag(key)} is not a flag; did you mean {flag(nearest(name, declared))}?")
+        adapter: Any = pydantic.TypeAdapter(declared[name], config={"allow_inf_nan": False})
         readings = [None, value] if value == "None" else [value]
         with contextlib.suppress(ValueError, TypeError):
             readings.append(json.loads(value))  # 1e6 as an integer, and --env-kwargs
@@ -583,7 +585,7 @@ class Replayable(gym.Wrapper):
         action = np.array(action, self.action_dtype)  # a copy, which the environment is free to change
         if len(self.actions) < self.MAX_BYTES:
             self.actions += action.tobytes()
-        self.obs, reward, terminated, truncated, info = self.env.step(int(action) if self.is_discrete else action)
+        self.obs, reward, terminated, truncated, info = self.env.step(action.item() if self.is_discrete else action)
         self.total_reward += float(reward)
         self.is_game_over = "episode" in info
         return self.obs, reward, terminated, truncated, info
@@ -608,6 +610,25 @@ class Replayable(gym.Wrapper):
         return self.reset()
 
 
+class SerialEnvs(gym.vector.SyncVectorEnv):
+    """Gymnasium's, with a step that has half the overhead when observations are arrays."""
+
+    def step(self, actions: Any) -> Any:
+        if not isinstance(self.single_observation_space, gym.spaces.Box):
+            return super().step(actions)
+        outcomes = []
+        infos: dict[str, Any] = {}
+        for index, env in enumerate(self.envs):
+            obs, reward, terminated, truncated, info = env.step(actions[index])
+            if terminated or truncated:
+                self._add_info(infos, {"final_obs": obs, "final_info": info}, index)
+                obs, info = env.reset()
+            if info:
+                self._add_info(infos, info, index)
+            outcomes.append((obs, reward, terminated, truncated))
+        return *map(np.array, zip(*outcomes, strict=True)), infos
+
+
 def vectorize(make_env: Callable[[], gym.Env], args: Args, evaluation: bool) -> gym.vector.VectorEnv:
     """--num-envs environments for training, or one for evaluation."""
 
@@ -626,7 +647,7 @@ def vectorize(make_env: Callable[[], gym.Env], args: Args, evaluation: bool) -> 
     mode = gym.vector.AutoresetMode.SAME_STEP
     if args.async_envs and not evaluation:
         return gym.vector.AsyncVectorEnv(builders, context="spawn", autoreset_mode=mode)
-    return gym.vector.SyncVectorEnv(builders, autoreset_mode=mode)
+    return SerialEnvs(builders, autoreset_mode=mode)
 
 
 def true_next_obs(obs: np.ndarray, info: dict[str, Any]) -> np.ndarray:
@@ -648,6 +669,7 @@ class Adam(nn.Module):
         self.sizes = [weight.numel() for weight in self.weights]
         self.eps = eps
         self.learning_rate = nn.Buffer(torch.tensor(learning_rate))
+        self.betas = nn.Buffer(torch.tensor([0.9, 0.999]))
         self.steps = nn.Buffer(torch.tensor(0))
         self.mean = nn.Buffer(torch.zeros(sum(self.sizes)))
         self.mean_square = nn.Buffer(torch.zeros(sum(self.sizes)))
@@ -659,14 +681,13 @@ class Adam(nn.Module):
         with torch.no_grad():
             gradient = torch.cat([part.flatten() for part in gradients])
             if max_grad_norm is not None:
-                gradient *= (max_grad_norm / (gradient.norm() + 1e-6)).clamp(max=1)
+                gradient /= (gradient.norm() / max_grad_norm).clamp(min=1)
             self.steps.add_(1)
-            self.mean.lerp_(gradient, 1 - 0.9)
-            self.mean_square.lerp_(gradient.square(), 1 - 0.999)
-            # Both averages start at zero; the divisions take that bias out.
-            step_size = self.learning_rate / (1 - 0.9**self.steps)
-            spread = (self.mean_square / (1 - 0.999**self.steps)).sqrt()
-            change = step_size * self.mean / (spread + self.eps)
+            # Moving averages of the gradient and its square, kept with the bias of their zero start taken out.
+            shares = (1 - self.betas) / (1 - self.betas**self.steps)
+            self.mean.lerp_(gradient, shares[0])
+            self.mean_square.lerp_(gradient * gradient, shares[1])
+            change = self.learning_rate * self.mean / (self.mean_square.sqrt() + self.eps)
             for weight, part in zip(self.weights, change.split(self.sizes), strict=True):
                 weight.sub_(part.view_as(weight))
 
@@ -696,6 +717,9 @@ def on_arrays(module: nn.Module) -> Callable[[np.ndarray], np.ndarray]:
     if type(module) is nn.Linear and module.bias is not None:
         weight, bias = module.weight.detach().numpy().T, module.bias.detach().numpy()
         return lambda inputs: inputs.dot(weight) + bias
+    if vars(type(module)).get("runs_on_arrays"):
+        views = {name: buffer.numpy() for name, buffer in module.named_buffers()}
+        return functools.partial(type(module).forward, types.SimpleNamespace(**vars(module), **views))  # type: ignore[arg-type]
     activations: dict[type, Any] = {nn.Tanh: np.tanh, nn.ReLU: lambda inputs: np.maximum(inputs, 0)}
     return activations.get(type(module), through_torch)
 
@@ -750,9 +774,7 @@ def evaluate(
 
 
 def with_rendering(args: Args) -> Args:
-    filmed = copy.copy(args)
-    filmed.env_kwargs = args.env_kwargs | {"render_mode": "rgb_array"}
-    return filmed
+    return replace(args, env_kwargs=args.env_kwargs | {"render_mode": "rgb_array"})
 
 
 def require_video(args: Args) -> None:

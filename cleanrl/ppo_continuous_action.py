@@ -115,27 +115,33 @@ def bounded_dimensions(space: gym.spaces.Box) -> np.ndarray:
 class Rescale(nn.Module):
     """From the policy's range, [-1, 1], to the environment's bounds: (batch, action_size) -> (batch, *space.shape)."""
 
+    runs_on_arrays = True  # `forward` uses only what tensors and arrays share, so acting can use NumPy
+
     def __init__(self, space: gym.spaces.Box) -> None:
         super().__init__()
         self.shape = space.shape
         # A dimension without bounds keeps its scale.
         start = np.where(bounded_dimensions(space), space.low, -1.0)
         end = np.where(bounded_dimensions(space), space.high, 1.0)
-        self.center = nn.Buffer(torch.tensor((start + end) / 2, dtype=torch.float32), persistent=False)
-        self.radius = nn.Buffer(torch.tensor((end - start) / 2, dtype=torch.float32), persistent=False)
         # Rounded to float32, a float64 bound can fall just outside the space.
-        low, high = torch.tensor(space.low).float().numpy(), torch.tensor(space.high).float().numpy()
-        self.low = nn.Buffer(torch.tensor(np.where(low < space.low, np.nextafter(low, high), low)), persistent=False)
-        self.high = nn.Buffer(
-            torch.tensor(np.where(high > space.high, np.nextafter(high, low), high)), persistent=False
-        )
+        low, high = np.array(space.low, np.float32), np.array(space.high, np.float32)
+        low = np.where(low < space.low, np.nextafter(low, high), low)
+        high = np.where(high > space.high, np.nextafter(high, low), high)
+
+        def constant(values: np.ndarray) -> Tensor:
+            return nn.Buffer(torch.tensor(values, dtype=torch.float32), persistent=False)
+
+        self.center, self.radius = constant((start + end) / 2), constant((end - start) / 2)
+        self.low, self.high = constant(low), constant(high)
 
     def forward(self, actions: Tensor) -> Tensor:
-        return (self.center + self.radius * actions.reshape(-1, *self.shape)).clamp(self.low, self.high)
+        return (self.center + self.radius * actions.reshape(-1, *self.shape)).clip(self.low, self.high)
 
 
 class Normalizer(nn.Module):
     """Standardises by the mean and variance of all that `update` has seen. Calling it changes nothing."""
+
+    runs_on_arrays = True  # `forward` uses only what tensors and arrays share, so acting can use NumPy
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
@@ -153,7 +159,7 @@ class Normalizer(nn.Module):
         self.variance += share * (1 - share) * shift.square()
 
     def forward(self, samples: Tensor) -> Tensor:
-        return ((samples - self.mean) * (self.variance + 1e-8).rsqrt()).clamp(-10, 10)
+        return ((samples - self.mean) / (self.variance + 1e-8) ** 0.5).clip(-10, 10)
 
 
 class RewardScaler(nn.Module):
@@ -173,7 +179,7 @@ class RewardScaler(nn.Module):
             running_return = returns[-1] * goes_on  # nothing carries into the next episode
         self.running_return.copy_(torch.as_tensor(running_return))
         self.statistics.update(torch.as_tensor(np.concatenate(returns), device=rewards.device))
-        return (rewards * (self.statistics.variance + 1e-8).rsqrt()).clamp(-10, 10)
+        return (rewards / (self.statistics.variance + 1e-8) ** 0.5).clip(-10, 10)
 
 
 class Agent(nn.Module):
@@ -253,41 +259,43 @@ def clipped_policy_loss(ratio: Tensor, advantages: Tensor, clip: Tensor) -> Tens
 
 def critic_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: Tensor | None) -> Tensor:
     """Half the squared error; with `clip`, a value gains nothing by moving further than that. (batch,) each -> ()."""
-    errors = (values - returns).square()
     if clip is not None:
-        clipped_values = old_values + (values - old_values).clamp(-clip, clip)
-        errors = torch.maximum(errors, (clipped_values - returns).square())
-    return 0.5 * errors.mean()
-
-
-def explained_variance(values: Tensor, returns: Tensor) -> Tensor:
-    """1 for a perfect critic, 0 for one that is no better than a constant: (batch,), (batch,) -> ()."""
-    return 1 - ((returns - values).var(correction=0) + 1e-8) / (returns.var(correction=0) + 1e-8)
+        with torch.no_grad():
+            clipped = values.clamp(old_values - clip, old_values + clip)
+            clipped_is_worse = (clipped - returns).abs() > (values - returns).abs()
+        values = torch.where(clipped_is_worse, clipped, values)  # the larger of the two errors counts
+    return 0.5 * nn.functional.mse_loss(values, returns)
 
 
 def ppo_update(agent: Agent, optimizer: "Adam", batch: Batch, clip: Tensor, args: Args) -> dict[str, Tensor]:
-    """One gradient step on equation 9. Returns the figures to log."""
+    """One gradient step on equation 9."""
     log_probs, entropies = agent.log_prob_and_entropy(batch.obs, batch.actions)
     log_ratio = log_probs - batch.log_probs
-    ratio = log_ratio.exp()
     advantages = batch.advantages
     if args.norm_adv and len(advantages) > 1:  # one sample has no spread
         advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
 
-    policy_loss = clipped_policy_loss(ratio, advantages, clip)
+    policy_loss = clipped_policy_loss(log_ratio.exp(), advantages, clip)
     value_loss = critic_loss(agent.value(batch.obs), batch.values, batch.returns, clip if args.clip_vloss else None)
     entropy = entropies.mean()
     optimizer.minimize(policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy, args.max_grad_norm)
+    return {"losses": torch.stack([policy_loss, value_loss, entropy]).detach(), "log_ratio": log_ratio.detach()}
 
-    with torch.no_grad():
-        return {
-            "losses/policy_loss": policy_loss.detach(),
-            "losses/value_loss": value_loss.detach(),
-            "losses/entropy": entropy.detach(),
-            "losses/old_approx_kl": -log_ratio.mean(),
-            "losses/approx_kl": (ratio - 1 - log_ratio).mean(),
-            "losses/clipfrac": ((ratio - 1).abs() > clip).float().mean(),
-        }
+
+def ppo_metrics(reports: list[dict[str, Tensor]], batch: Batch, clip: Tensor) -> dict[str, Tensor]:
+    """The figures to log, from what `ppo_update` returned during one epoch."""
+    policy_loss, value_loss, entropy = torch.stack([report["losses"] for report in reports]).mean(0)
+    log_ratio = torch.cat([report["log_ratio"] for report in reports])
+    unexplained = (batch.returns - batch.values).var(correction=0) + 1e-8
+    return {
+        "losses/policy_loss": policy_loss,
+        "losses/value_loss": value_loss,
+        "losses/entropy": entropy,
+        "losses/old_approx_kl": -log_ratio.mean(),
+        "losses/approx_kl": (log_ratio.expm1() - log_ratio).mean(),  # the same expectation, with less noise
+        "losses/clipfrac": (log_ratio.expm1().abs() > clip).float().mean(),
+        "losses/explained_variance": 1 - unexplained / (batch.returns.var(correction=0) + 1e-8),
+    }
 
 
 def train(args: Args, run: "Run") -> None:
@@ -332,7 +340,7 @@ def train(args: Args, run: "Run") -> None:
             reports = []
             for minibatch in minibatches(batch, args.num_minibatches, run.rng):
                 reports.append(update(agent, optimizer, minibatch, clip, args))
-            if args.target_kl is not None and average(reports)["losses/approx_kl"] > args.target_kl:
+            if args.target_kl is not None and ppo_metrics(reports, batch, clip)["losses/approx_kl"] > args.target_kl:
                 break
 
         # 4. Only now may the statistics move: the update had to see observations as the policy that played saw them.
@@ -340,14 +348,7 @@ def train(args: Args, run: "Run") -> None:
             agent.normalizer.update(batch.obs)
 
         # 5. Log the last epoch.
-        metrics = average(reports)
-        metrics["losses/explained_variance"] = explained_variance(batch.values, batch.returns)
-        metrics["charts/learning_rate"] = optimizer.learning_rate
-        run.log(metrics)
-
-
-def average(reports: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-    return {tag: torch.stack([report[tag] for report in reports]).mean() for tag in reports[0]}
+        run.log(ppo_metrics(reports, batch, clip) | {"charts/learning_rate": optimizer.learning_rate})
 
 
 def require_a_rollout(args: Args, batch_size: int) -> None:
@@ -363,10 +364,10 @@ def require_a_rollout(args: Args, batch_size: int) -> None:
 # Bookkeeping: flags, environments, evaluation, logs and checkpoints. The same in every script; the algorithm ends here.
 # ======================================================================================================================
 import contextlib
-import copy
 import ctypes.util
 import difflib
 import errno
+import functools
 import glob
 import importlib
 import importlib.metadata
@@ -386,11 +387,12 @@ import subprocess
 import sys
 import time
 import tomllib
+import types
 import warnings
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from typing import BinaryIO
 
 import filelock
@@ -447,12 +449,12 @@ def nearest(word: str, choices: Iterable[str]) -> str:
 
 def check_flags(flags: dict[str, Any], source: str = "") -> dict[str, Any]:
     """Convert names and values, from the command line or a file, to those that `Args` declares."""
-    types = {entry.name: entry.type for entry in fields(Args)}
+    declared = {entry.name: entry.type for entry in fields(Args)}
     checked = {}
     for key, value in flags.items():
         name = key.replace("-", "_")
-        require(name in types, f"{source}{flag(key)} is not a flag; did you mean {flag(nearest(name, types))}?")
-        adapter: Any = pydantic.TypeAdapter(types[name], config={"allow_inf_nan": False})
+        require(name in declared, f"{source}{flag(key)} is not a flag; did you mean {flag(nearest(name, declared))}?")
+        adapter: Any = pydantic.TypeAdapter(declared[name], config={"allow_inf_nan": False})
         readings = [None, value] if value == "None" else [value]
         with contextlib.suppress(ValueError, TypeError):
             readings.append(json.loads(value))  # 1e6 as an integer, and --env-kwargs
@@ -699,7 +701,7 @@ class Replayable(gym.Wrapper):
         action = np.array(action, self.action_dtype)  # a copy, which the environment is free to change
         if len(self.actions) < self.MAX_BYTES:
             self.actions += action.tobytes()
-        self.obs, reward, terminated, truncated, info = self.env.step(int(action) if self.is_discrete else action)
+        self.obs, reward, terminated, truncated, info = self.env.step(action.item() if self.is_discrete else action)
         self.total_reward += float(reward)
         self.is_game_over = "episode" in info
         return self.obs, reward, terminated, truncated, info
@@ -724,6 +726,25 @@ class Replayable(gym.Wrapper):
         return self.reset()
 
 
+class SerialEnvs(gym.vector.SyncVectorEnv):
+    """Gymnasium's, with a step that has half the overhead when observations are arrays."""
+
+    def step(self, actions: Any) -> Any:
+        if not isinstance(self.single_observation_space, gym.spaces.Box):
+            return super().step(actions)
+        outcomes = []
+        infos: dict[str, Any] = {}
+        for index, env in enumerate(self.envs):
+            obs, reward, terminated, truncated, info = env.step(actions[index])
+            if terminated or truncated:
+                self._add_info(infos, {"final_obs": obs, "final_info": info}, index)
+                obs, info = env.reset()
+            if info:
+                self._add_info(infos, info, index)
+            outcomes.append((obs, reward, terminated, truncated))
+        return *map(np.array, zip(*outcomes, strict=True)), infos
+
+
 def vectorize(make_env: Callable[[], gym.Env], args: Args, evaluation: bool) -> gym.vector.VectorEnv:
     """--num-envs environments for training, or one for evaluation."""
 
@@ -742,7 +763,7 @@ def vectorize(make_env: Callable[[], gym.Env], args: Args, evaluation: bool) -> 
     mode = gym.vector.AutoresetMode.SAME_STEP
     if args.async_envs and not evaluation:
         return gym.vector.AsyncVectorEnv(builders, context="spawn", autoreset_mode=mode)
-    return gym.vector.SyncVectorEnv(builders, autoreset_mode=mode)
+    return SerialEnvs(builders, autoreset_mode=mode)
 
 
 def true_next_obs(obs: np.ndarray, info: dict[str, Any]) -> np.ndarray:
@@ -764,6 +785,7 @@ class Adam(nn.Module):
         self.sizes = [weight.numel() for weight in self.weights]
         self.eps = eps
         self.learning_rate = nn.Buffer(torch.tensor(learning_rate))
+        self.betas = nn.Buffer(torch.tensor([0.9, 0.999]))
         self.steps = nn.Buffer(torch.tensor(0))
         self.mean = nn.Buffer(torch.zeros(sum(self.sizes)))
         self.mean_square = nn.Buffer(torch.zeros(sum(self.sizes)))
@@ -775,14 +797,13 @@ class Adam(nn.Module):
         with torch.no_grad():
             gradient = torch.cat([part.flatten() for part in gradients])
             if max_grad_norm is not None:
-                gradient *= (max_grad_norm / (gradient.norm() + 1e-6)).clamp(max=1)
+                gradient /= (gradient.norm() / max_grad_norm).clamp(min=1)
             self.steps.add_(1)
-            self.mean.lerp_(gradient, 1 - 0.9)
-            self.mean_square.lerp_(gradient.square(), 1 - 0.999)
-            # Both averages start at zero; the divisions take that bias out.
-            step_size = self.learning_rate / (1 - 0.9**self.steps)
-            spread = (self.mean_square / (1 - 0.999**self.steps)).sqrt()
-            change = step_size * self.mean / (spread + self.eps)
+            # Moving averages of the gradient and its square, kept with the bias of their zero start taken out.
+            shares = (1 - self.betas) / (1 - self.betas**self.steps)
+            self.mean.lerp_(gradient, shares[0])
+            self.mean_square.lerp_(gradient * gradient, shares[1])
+            change = self.learning_rate * self.mean / (self.mean_square.sqrt() + self.eps)
             for weight, part in zip(self.weights, change.split(self.sizes), strict=True):
                 weight.sub_(part.view_as(weight))
 
@@ -812,6 +833,9 @@ def on_arrays(module: nn.Module) -> Callable[[np.ndarray], np.ndarray]:
     if type(module) is nn.Linear and module.bias is not None:
         weight, bias = module.weight.detach().numpy().T, module.bias.detach().numpy()
         return lambda inputs: inputs.dot(weight) + bias
+    if vars(type(module)).get("runs_on_arrays"):
+        views = {name: buffer.numpy() for name, buffer in module.named_buffers()}
+        return functools.partial(type(module).forward, types.SimpleNamespace(**vars(module), **views))  # type: ignore[arg-type]
     activations: dict[type, Any] = {nn.Tanh: np.tanh, nn.ReLU: lambda inputs: np.maximum(inputs, 0)}
     return activations.get(type(module), through_torch)
 
@@ -866,9 +890,7 @@ def evaluate(
 
 
 def with_rendering(args: Args) -> Args:
-    filmed = copy.copy(args)
-    filmed.env_kwargs = args.env_kwargs | {"render_mode": "rgb_array"}
-    return filmed
+    return replace(args, env_kwargs=args.env_kwargs | {"render_mode": "rgb_array"})
 
 
 def require_video(args: Args) -> None:

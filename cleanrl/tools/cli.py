@@ -10,6 +10,12 @@ from cleanrl.tools.errors import BadInput
 
 # Each names a module here with `add_arguments(parser)` and `run(options) -> exit status`.
 COMMANDS = {
+    "check": "run an edited script on tiny tasks with known answers, and say what broke",
+    "sweep": "run commands over environments, seeds and flags: here, on Slurm, on AWS Batch or in Docker",
+    "plot": "draw learning curves and tabulate final scores",
+    "enjoy": "play a run's agent",
+    "export": "write a run's policy as an ONNX file",
+    "tune": "search a script's flags with Optuna",
     "sync": "copy a script's shared definitions into the scripts beside it",
 }
 

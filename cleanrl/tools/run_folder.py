@@ -1,0 +1,69 @@
+"""Reads run folders as data. Nothing here imports torch or runs a folder's code."""
+
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cleanrl.tools.errors import BadInput
+
+NEWEST_FORMAT = 1
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        contents = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise BadInput(f"cannot read {path} ({error}); restore it, or leave this run out") from None
+    if not isinstance(contents, dict):
+        raise BadInput(f"{path} does not hold a JSON object; restore it, or leave this run out")
+    return contents
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+    args: dict[str, Any]
+    meta: dict[str, Any]
+
+    def result(self) -> dict[str, Any] | None:
+        """result.json, or None while the run is unfinished."""
+        path = self.path / "result.json"
+        return read_json(path) if path.exists() else None
+
+    def metrics(self, tag: str | None = None) -> Iterator[dict[str, float]]:
+        """The rows of metrics.jsonl, or only those that have `tag`. A last line that was cut off is left out."""
+        path = self.path / "metrics.jsonl"
+        if not path.exists():
+            return
+        wanted = json.dumps(tag).encode() if tag else b""
+        with path.open("rb") as file:
+            for number, line in enumerate(file, start=1):
+                if wanted not in line:  # much faster than parsing it
+                    continue
+                try:
+                    row = json.loads(line)
+                except ValueError:
+                    if line.endswith(b"\n"):
+                        raise BadInput(f"line {number} of {path} is damaged; mend or delete that line") from None
+                    return
+                if tag is None or tag in row:
+                    yield row
+
+
+def is_run(path: Path) -> bool:
+    return (path / "args.json").is_file() and (path / "meta.json").is_file()
+
+
+def open_run(path: str | os.PathLike[str]) -> RunFolder:
+    folder = Path(path)
+    if not is_run(folder):
+        raise BadInput(f"{folder} is not a run folder; name one that holds args.json and meta.json")
+    meta = read_json(folder / "meta.json")
+    if not isinstance(meta.get("format"), int):
+        raise BadInput(f"{folder} is not a run folder: its meta.json names no format")
+    if meta["format"] > NEWEST_FORMAT:
+        raise BadInput(f"{folder} has format {meta['format']}, newer than {NEWEST_FORMAT}; upgrade OneFile RL")
+    return RunFolder(folder, read_json(folder / "args.json"), meta)

@@ -1,0 +1,33 @@
+"""Settings that hold for every test, and for every process that a test starts."""
+
+import os
+
+import pytest
+
+# Nothing may leave this machine, and nothing needs a screen.
+os.environ.update(
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ACCESS_KEY_ID="testing",
+    AWS_SECRET_ACCESS_KEY="testing",
+    AWS_DEFAULT_REGION="us-east-1",
+    SDL_VIDEODRIVER="dummy",
+    SDL_AUDIODRIVER="dummy",
+)
+for name in ["DISPLAY", "WAYLAND_DISPLAY", "AWS_PROFILE", "WANDB_API_KEY"]:
+    os.environ.pop(name, None)
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """In CI everything is installed, so a skip there means that a test has silently stopped running."""
+    report = yield
+    if report.skipped and os.environ.get("CI") == "true":
+        report.outcome = "failed"
+    return report
