@@ -1,0 +1,188 @@
+"""Starts a user's command as a child process, with its share of the machine, and stops it so that it saves.
+
+No shell is involved, so quotes, `$`, `;` and the like reach the script as text.
+"""
+
+import contextlib
+import ctypes
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from cleanrl.tools.errors import BadInput
+
+THREAD_VARIABLES = ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"]
+SECONDS_TO_SAVE = 300.0  # a replay buffer of several GB takes a while on a network disk
+PR_SET_PDEATHSIG = 1  # from Linux's prctl.h
+
+
+def parse_command(text: str) -> list[str]:
+    """Split --command into words, honouring quotes as a shell would, and expanding nothing."""
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise BadInput(f"--command {text!r}: {str(error).lower()}; check its quotes") from None
+    if not words:
+        raise BadInput('--command is empty; write it like "python cleanrl/ppo.py"')
+    return words
+
+
+def script_of(words: Sequence[str]) -> Path | None:
+    """The Python file that a command runs."""
+    return next((Path(word) for word in words if word.endswith(".py") and not word.startswith("-")), None)
+
+
+def require_runnable(words: Sequence[str]) -> None:
+    """Refuse a command whose program or script is not on this machine."""
+    if not shutil.which(with_this_python(words)[0]):
+        raise BadInput(f"--command: there is no program {words[0]!r}; start with one, as in 'python cleanrl/ppo.py'")
+    script = script_of(words)
+    if script and not script.is_file():
+        raise BadInput(f"--command: there is no file {script} in {Path.cwd()}; check the path")
+
+
+def with_this_python(words: Sequence[str]) -> list[str]:
+    """A plain `python` is the one that runs this tool, so that a virtual environment need not be activated."""
+    return [sys.executable if words[0] in ("python", "python3") else words[0], *words[1:]]
+
+
+# ---- Sharing the machine ---------------------------------------------------------------------------------------------
+
+
+@dataclass(frozen=True)
+class Slot:
+    """What one worker may use. With no `gpus`, the run sees whatever its parent sees."""
+
+    threads: int = 1
+    gpus: tuple[str, ...] = ()
+
+    def variables(self) -> dict[str, str]:
+        variables = dict.fromkeys(THREAD_VARIABLES, str(self.threads))
+        if self.gpus:
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(self.gpus)
+        return variables
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, which in a job or a container are fewer than the machine's."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):  # no cgroup, or its quota is "max"
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, max(1, int(quota) // int(period)))
+    return cores
+
+
+def visible_gpus() -> list[str]:
+    """The GPUs that this process may use, named as CUDA_VISIBLE_DEVICES takes them."""
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        names = [name.strip() for name in os.environ["CUDA_VISIBLE_DEVICES"].split(",")]
+        return [name for name in names if name and name != "-1"]
+    try:  # UUIDs, because nvidia-smi and CUDA number the cards differently
+        query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+        return subprocess.run(query, capture_output=True, text=True, check=True, timeout=60).stdout.split()
+    except (OSError, subprocess.SubprocessError):
+        return []
+
+
+def make_slots(workers: int | None, cores_per_run: int = 1, gpus_per_run: int = 1) -> list[Slot]:
+    """One slot for each worker, but no more than the cores can hold. The slots take the GPUs in turn."""
+    cores, gpus = usable_cores(), visible_gpus()
+    room = max(1, cores // cores_per_run)
+    slots = []
+    for worker in range(min(workers or room, room)):
+        turns = range(worker * gpus_per_run, worker * gpus_per_run + min(gpus_per_run, len(gpus)))
+        slots.append(Slot(min(cores_per_run, cores), tuple(gpus[turn % len(gpus)] for turn in turns)))
+    return slots
+
+
+# ---- Starting and stopping -------------------------------------------------------------------------------------------
+
+
+class Child:
+    """A running command, whose output is appended to `log`. Start it from a thread that outlives it."""
+
+    def __init__(self, words: Sequence[str], log: Path, slot: Slot) -> None:
+        if sys.platform == "win32":
+            raise BadInput("Windows has no signal that asks a run to save; use WSL")
+        # Should this process be killed outright, Linux tells the child to save and stop.
+        prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+        log.parent.mkdir(parents=True, exist_ok=True)
+        with log.open("ab") as output:
+            self.process = subprocess.Popen(
+                with_this_python(words),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                env=os.environ | slot.variables() | {"PYTHONUNBUFFERED": "1"},
+                start_new_session=True,  # its own process group, so that its helpers can be found and stopped too
+                preexec_fn=(lambda: prctl(PR_SET_PDEATHSIG, int(signal.SIGTERM))) if prctl else None,
+            )
+        self.is_stopping = False
+        self.status: int | None = None
+
+    def poll(self) -> int | None:
+        """None while it runs. Then its exit status, 128 + n after signal n, and none of its processes is left."""
+        if self.status is None and self.process.poll() is not None:
+            if self.is_stopping and self.signal(0):  # a launcher has died, and the script under it is still saving
+                return None
+            self.kill()
+        return self.status
+
+    def ask_to_stop(self) -> None:
+        """Have it save a checkpoint and exit. This does not wait."""
+        if self.poll() is None and not self.is_stopping:
+            self.is_stopping = True
+            self.signal(signal.SIGTERM)
+
+    def kill(self) -> None:
+        if self.status is None:
+            self.signal(signal.SIGKILL)
+            code = self.process.wait()
+            self.status = code if code >= 0 else 128 - code
+
+    def signal(self, number: int) -> bool:
+        """Signal the command and all that it started. Returns whether any of them was left."""
+        try:
+            os.killpg(self.process.pid, number)
+        except (ProcessLookupError, PermissionError):  # macOS gives the second for processes that have exited
+            return False
+        return True
+
+
+def stop(children: Iterable[Child], signals: Sequence[int] = (), seconds: float = SECONDS_TO_SAVE) -> None:
+    """Have all children save, and wait. Those left after `seconds`, or a further Ctrl-C in `signals`, are killed."""
+    children, started, heard = list(children), time.monotonic(), len(signals)
+    try:
+        for child in children:
+            child.ask_to_stop()
+        while any(child.poll() is None for child in children) and time.monotonic() < started + seconds:
+            if time.monotonic() < started + 1:  # `uv run` and its like pass on a Ctrl-C that we heard ourselves
+                heard = len(signals)
+            if signal.SIGINT in signals[heard:]:
+                break
+            time.sleep(0.02)
+    finally:
+        for child in children:
+            child.kill()
+
+
+@contextlib.contextmanager
+def noting_signals(*further: int) -> Iterator[list[int]]:
+    """Turn Ctrl-C, SIGTERM and a closed terminal into entries of a list, so that they interrupt nothing."""
+    signals: list[int] = []
+    numbers = [signal.SIGINT, signal.SIGTERM, *further]
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
+        numbers.append(signal.SIGHUP)
+    earlier = {number: signal.signal(number, lambda caught, _frame: signals.append(caught)) for number in numbers}
+    try:
+        yield signals
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
