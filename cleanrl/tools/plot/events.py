@@ -1,0 +1,75 @@
+"""Reads the TensorBoard folders that CleanRL writes."""
+
+import re
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.message import DecodeError
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
+
+from cleanrl.tools.errors import BadInput
+from cleanrl.tools.plot.logged_run import Run, Series
+
+PREFIX = "events.out.tfevents"
+HEADER = struct.Struct("<QI")  # a record's length and that length's checksum; its data and their checksum follow
+FOLDER_NAME = re.compile(r"(?P<env_id>.+?)__(?P<exp_name>.+)__(?P<seed>\d+)__\d+")
+
+
+def read_events(paths: list[Path], wanted: str = "") -> Iterator[Any]:
+    """The events whose bytes hold `wanted`. A last record that was cut off is left out.
+
+    TensorBoard's own reader computes every checksum in Python, which takes seconds for each run.
+    """
+    needle = wanted.encode()
+    for path in paths:
+        try:
+            data = path.read_bytes()
+            start, size = HEADER.size, len(data)
+            while start <= size:
+                length, checksum = HEADER.unpack_from(data, start - HEADER.size)
+                if start + length > size:
+                    if checksum != masked_crc32c(struct.pack("<Q", length)):
+                        raise DecodeError(f"no record starts at byte {start - HEADER.size}")
+                    break
+                if data.find(needle, start, start + length) >= 0:
+                    yield Event.FromString(data[start : start + length])
+                start += length + 4 + HEADER.size
+        except (OSError, DecodeError) as error:
+            raise BadInput(f"cannot read {path} ({error}); restore it, or leave this run out") from None
+
+
+def read_flags(paths: list[Path]) -> dict[str, str]:
+    """CleanRL logs its flags as a Markdown table, and names its folder after three of them."""
+    name = FOLDER_NAME.fullmatch(paths[0].resolve().parent.name)
+    flags = name.groupdict() if name else {}
+    for event in read_events(paths, "hyperparameters/text_summary"):
+        table = b"".join(event.summary.value[0].tensor.string_val).decode(errors="replace")
+        return flags | dict(re.findall(r"^\|(\w+)\|(.*)\|$", table, re.MULTILINE)[1:])
+    return flags
+
+
+def open_events(paths: list[Path]) -> Run | None:
+    """The run in the event files of one folder, or None if they are not CleanRL's."""
+    flags = read_flags(paths)
+    environment = flags.get("env_id") or flags.get("gym_id")  # its name in early releases
+    if not environment or "exp_name" not in flags:
+        return None
+
+    def read(tag: str) -> Series:
+        started = next((event.wall_time for event in read_events(paths)), 0.0)
+        rows = [
+            (event.step, event.wall_time - started, value.simple_value)
+            for event in read_events(paths, tag)
+            for value in event.summary.value
+            if value.tag == tag and value.HasField("simple_value")
+        ]
+        return Series.from_rows(rows)
+
+    def tags() -> set[str]:
+        values = (value for event in read_events(paths) for value in event.summary.value)
+        return {value.tag for value in values if value.HasField("simple_value")}
+
+    return Run(paths[0].parent, f"{flags['exp_name']} (CleanRL)", environment, read, tags, flags)

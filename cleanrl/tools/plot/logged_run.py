@@ -1,0 +1,35 @@
+"""One training run as the plots see it, whichever library wrote it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+EPISODIC_RETURN = "charts/episodic_return"
+UNKNOWN_ENVIRONMENT = "unknown environment"
+
+
+class Series(NamedTuple):
+    """Everything that a run logged under one tag."""
+
+    steps: np.ndarray
+    seconds: np.ndarray
+    values: np.ndarray
+
+    @classmethod
+    def from_rows(cls, rows: Any) -> "Series":
+        """From rows of step, seconds and value."""
+        return cls(*np.array(rows, dtype=float).reshape(-1, 3).T)
+
+
+@dataclass
+class Run:
+    path: Path
+    script: str
+    environment: str
+    read: Callable[[str], Series]  # logs are large, so a tag is read only when it is asked for
+    tags: Callable[[], set[str]]
+    flags: dict[str, Any] = field(default_factory=dict)
+    finished: bool | None = None  # only our own folders record it

@@ -1,0 +1,85 @@
+"""Combines a variant's seeds into a learning curve, for one environment or for all of them together."""
+
+import json
+import math
+import tomllib
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from cleanrl.tools.errors import BadInput
+from cleanrl.tools.plot.seeds import Seed, bin_means, bin_numbers
+from cleanrl.tools.plot.statistics import estimate_iqm
+from cleanrl.tools.plot.variants import Groups
+
+ALL_ENVIRONMENTS = "All environments"
+
+Strata = list[list[Seed]]  # a variant's seeds, in one list for each environment
+
+
+class Panel(NamedTuple):
+    title: str
+    variants: dict[str, Strata]
+    is_normalized: bool = False
+
+
+class Curve(NamedTuple):
+    x: np.ndarray
+    iqm: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    has_all_seeds: np.ndarray
+
+
+def values_on_grid(seed: Seed, grid: np.ndarray, end: float, bins: int) -> np.ndarray:
+    """A seed's smoothed values at the grid's points, and NaN outside the stretches that it has logged in."""
+    numbers, grid_numbers = bin_numbers(seed.x, end, bins), bin_numbers(grid, end, bins)
+    values = np.interp(grid, bin_means(numbers, seed.counts, seed.x), bin_means(numbers, seed.counts, seed.y))
+    return np.where((numbers[0] <= grid_numbers) & (grid_numbers <= numbers[-1]), values, np.nan)
+
+
+def learning_curve(strata: Strata, bins: int) -> Curve:
+    """At each point, the interquartile mean of the seeds that have got that far."""
+    seeds = [seed for stratum in strata for seed in stratum]
+    x, counts = np.concatenate([seed.x for seed in seeds]), np.concatenate([seed.counts for seed in seeds])
+    end = x.max()
+    grid = bin_means(bin_numbers(x, end, bins), counts, x)  # where the data are, which matters for sparse tags
+    tables = [np.array([values_on_grid(seed, grid, end, bins) for seed in stratum]) for stratum in strata]
+    points = []
+    for index, position in enumerate(grid):
+        present = [table[~np.isnan(table[:, index]), index] for table in tables]
+        if all(map(len, present)):
+            points.append((position, *estimate_iqm(present), sum(map(len, present)) == len(seeds)))
+    positions, iqm, low, high, has_all_seeds = np.array(points).reshape(-1, 5).T
+    return Curve(positions, iqm, low, high, has_all_seeds.astype(bool))
+
+
+def read_references(path: Path, titles: list[str]) -> dict[str, list[float]]:
+    """For each environment, the scores that count as 0 and as 1."""
+    try:
+        raw = path.read_bytes()
+        references = tomllib.loads(raw.decode(json.detect_encoding(raw)))
+    except (OSError, ValueError) as error:
+        raise BadInput(f"--normalize: cannot read {path} ({error}); check its path and contents") from None
+    for title in titles:
+        match references.get(title):
+            case [int() | float() as low, int() | float() as high] if low != high and math.isfinite(high - low):
+                pass
+            case _:
+                raise BadInput(f"--normalize: {path} needs a line such as {json.dumps(title)} = [0, 500], low and high")
+    return references
+
+
+def make_panels(groups: Groups, order: list[str], reference_file: Path | None, notes: list[str]) -> list[Panel]:
+    panels = [Panel(title, {name: [seeds] for name, seeds in variants.items()}) for title, variants in groups.items()]
+    if reference_file is None:
+        return panels
+    references = read_references(reference_file, list(groups))
+    together = {}
+    for name in order:
+        if all(name in variants for variants in groups.values()):
+            together[name] = [[seed.normalized(*references[title]) for seed in groups[title][name]] for title in groups]
+        else:
+            notes.append(f"{name} did not run on every environment, so it is left out of '{ALL_ENVIRONMENTS}'")
+    return [*panels, Panel(ALL_ENVIRONMENTS, together, is_normalized=True)] if together else panels

@@ -1,0 +1,88 @@
+"""Finds runs at any depth: our run folders, SB3's Monitor files and CleanRL's TensorBoard folders."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from cleanrl.tools.errors import BadInput
+from cleanrl.tools.plot import events, monitor
+from cleanrl.tools.plot.logged_run import UNKNOWN_ENVIRONMENT, Run, Series
+from cleanrl.tools.run_folder import is_run, open_run
+
+
+def fingerprint(folder: Path) -> str:
+    """Stands for the source that ran, with any earlier text from before a resume. The source is never executed."""
+    digest = hashlib.sha256()
+    for path in [*sorted(folder.glob("script-before-*.py")), *folder.glob("script.py")]:
+        digest.update(path.read_bytes().replace(b"\r\n", b"\n"))
+    return digest.hexdigest()[:7]
+
+
+def open_folder(path: Path) -> Run:
+    folder = open_run(path)
+
+    def read(tag: str) -> Series:
+        try:
+            return Series.from_rows(
+                [(row["global_step"], row["wall_seconds"], row[tag]) for row in folder.metrics(tag)]
+            )
+        except (KeyError, TypeError, ValueError):
+            raise BadInput(
+                f"{path / 'metrics.jsonl'} has a row without numbers for {tag}, global_step and wall_seconds; "
+                "mend or delete that line"
+            ) from None
+
+    def tags() -> set[str]:
+        return {tag for row in folder.metrics() for tag in row} - {"global_step", "wall_seconds"}
+
+    script = str(folder.meta.get("script", "script")).removesuffix(".py")
+    environment = str(folder.args.get("env_id", UNKNOWN_ENVIRONMENT))
+    flags = folder.args | {"source": fingerprint(path)}
+    return Run(path, script, environment, read, tags, flags, finished=(path / "result.json").exists())
+
+
+def walk(root: Path) -> Iterator[tuple[Path, list[Path]]]:
+    """Each folder with its files, in the order of their names. Links are followed, but never in a circle."""
+    visited = set()
+    for folder, subfolders, names in os.walk(root, followlinks=True):
+        is_new = os.path.realpath(folder) not in visited
+        visited.add(os.path.realpath(folder))
+        subfolders[:] = sorted(subfolders) if is_new and not is_run(Path(folder)) else []
+        if is_new:
+            yield Path(folder), [Path(folder, name) for name in sorted(names) if not name.startswith("._")]
+
+
+def runs_under(root: Path, notes: list[str]) -> Iterator[Run]:
+    if not root.exists():
+        raise BadInput(f"{root} does not exist; name a folder that holds runs")
+    if root.is_file():
+        if root.suffix.lower() != ".csv":
+            raise BadInput(f"{root} is a file, and no Monitor CSV; name a folder that holds runs")
+        yield from monitor.open_monitors([root])
+    for folder, files in walk(root):
+        monitor_files = [path for path in files if path.name.endswith(monitor.SUFFIX)]
+        event_files = [path for path in files if path.name.startswith(events.PREFIX)]
+        if is_run(folder):
+            yield open_folder(folder)
+        elif event_files and (run := events.open_events(event_files)):
+            yield run
+        elif monitor_files:
+            yield from monitor.open_monitors(monitor_files)
+        elif event_files:
+            notes.append(f"{folder} is left out: its TensorBoard files do not name an env_id and an exp_name")
+
+
+def find_runs(roots: list[Path], notes: list[str]) -> list[Run]:
+    """Each run once, however many of `roots` lead to it."""
+    runs: dict[Path, Run] = {}
+    for root in roots:
+        found = {run.path.resolve(): run for run in runs_under(root, notes)}
+        if not found:
+            raise BadInput(
+                f"{root} holds no runs; name a folder with run folders, "
+                f"SB3's {monitor.SUFFIX} files or CleanRL's TensorBoard folders somewhere below it"
+            )
+        runs |= found
+    monitor.name_by_path([run for run in runs.values() if not run.script])
+    return list(runs.values())

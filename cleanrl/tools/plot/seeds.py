@@ -1,0 +1,87 @@
+"""Reduces each run's log to the few numbers that a figure and a table need, so that memory does not grow with logs."""
+
+import difflib
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from cleanrl.tools.errors import BadInput
+from cleanrl.tools.plot.logged_run import Run, Series
+
+MOST_POINTS = 5000
+
+
+@dataclass(frozen=True)
+class Seed:
+    """What one run adds to its variant."""
+
+    run: Run
+    x: np.ndarray  # ascending
+    y: np.ndarray
+    counts: np.ndarray  # how many logged values each point is the mean of
+    last_step: float
+    score: float  # NaN if the run has not logged the score's tag
+
+    def normalized(self, low: float, high: float) -> "Seed":
+        return replace(self, y=(self.y - low) / (high - low), score=(self.score - low) / (high - low))
+
+
+def bin_numbers(x: np.ndarray, end: float, bins: int) -> np.ndarray:
+    """Which of `bins` equal stretches between 0 and `end` each x lies in. A stretch includes its upper edge."""
+    return np.searchsorted(np.linspace(0, end, bins + 1)[1:-1], x)
+
+
+def bin_means(numbers: np.ndarray, counts: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """The mean in each bin that is not empty, where each value stands for `counts` logged ones."""
+    totals = np.bincount(numbers, counts)
+    return np.bincount(numbers, counts * values)[totals > 0] / totals[totals > 0]
+
+
+def read_finite(run: Run, tag: str, notes: list[str]) -> Series:
+    series = run.read(tag)
+    is_finite = np.isfinite(series).all(axis=0)
+    if not is_finite.all():
+        notes.append(f"{run.path}: {np.sum(~is_finite)} values of {tag} are not finite numbers, and are left out")
+    return Series(*(column[is_finite] for column in series))
+
+
+def final_score(series: Series, last: float) -> float:
+    """The mean of what was logged in the `last` part of the steps."""
+    if not series.steps.size:
+        return np.nan
+    end = series.steps.max()
+    return float(series.values[(series.steps > (1 - last) * end) | (series.steps == end)].mean())
+
+
+def unknown_tag(flag: str, tag: str, runs: list[Run]) -> BadInput:
+    examples = {run.script: run for run in sorted(runs, key=lambda run: bool(run.finished))}  # a log takes a while
+    tags = sorted({known for run in examples.values() for known in run.tags()})
+    if not tags or tag in tags:
+        return BadInput(f"{flag} {tag}: no run has logged a value yet; try again once one has")
+    nearest = difflib.get_close_matches(tag, tags, n=1, cutoff=0)[0]
+    return BadInput(f"{flag} {tag}: no run has this tag; did you mean {nearest}? The runs have {', '.join(tags)}")
+
+
+def read_seeds(runs: list[Run], tag: str, score_tag: str, axis: str, last: float, notes: list[str]) -> list[Seed]:
+    seeds, without_tag = [], []
+    for run in runs:
+        series = read_finite(run, tag, notes)
+        if not series.steps.size:
+            without_tag.append(run.path)
+            continue
+        score = final_score(series if score_tag == tag else read_finite(run, score_tag, notes), last)
+        x = series.steps if axis == "steps" else series.seconds
+        numbers, ones = bin_numbers(x, x.max(), MOST_POINTS), np.ones(len(x))
+        counts = np.unique_counts(numbers).counts
+        points = bin_means(numbers, ones, x), bin_means(numbers, ones, series.values)
+        seeds.append(Seed(run, *points, counts, float(series.steps.max()), score))
+    if not seeds:
+        raise unknown_tag("--tag", tag, runs)
+    without_score = [seed.run.path for seed in seeds if np.isnan(seed.score)]
+    if len(without_score) == len(seeds):
+        raise unknown_tag("--score-tag", score_tag, runs)
+    if without_tag:
+        notes.append(f"runs with no {tag} are left out: {len(without_tag)}, such as {without_tag[0]}")
+    if without_score:
+        notes.append(f"runs with no {score_tag} have no score: {len(without_score)}, such as {without_score[0]}")
+    return seeds

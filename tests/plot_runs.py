@@ -1,0 +1,57 @@
+"""Made-up run folders for the tests of `cleanrl plot`, and a way to read its tables."""
+
+import csv
+import json
+from pathlib import Path
+
+from cleanrl.tools.cli import main
+
+RETURN = "charts/episodic_return"
+
+
+def write_run(path, returns=(1,) * 10, script="ppo.py", source="pass\n", finished=True, **flags):
+    """An episode ends every 100 steps, which take 2 seconds."""
+    folder = Path(path)
+    folder.mkdir(parents=True)
+    (folder / "args.json").write_text(json.dumps({"env_id": "A-v0", "seed": 1, "run_dir": str(path)} | flags))
+    (folder / "meta.json").write_text(json.dumps({"format": 1, "script": script}))
+    (folder / "script.py").write_text(source)
+    with (folder / "metrics.jsonl").open("w") as file:
+        for episode, score in enumerate(returns, start=1):
+            when = {"global_step": 100 * episode, "wall_seconds": 2 * episode}
+            print(json.dumps(when | {RETURN: score}), file=file)
+            print(json.dumps(when | {"losses/value_loss": -score}), file=file)
+    if finished:
+        (folder / "result.json").write_text("{}")
+    return folder
+
+
+def write_seeds(path, final_scores, **flags):
+    for seed, score in enumerate(final_scores):
+        write_run(Path(path, str(seed)), [0] * 9 + [score], seed=seed, **flags)
+
+
+def read_csv(path):
+    with open(path, newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def plot(*words):
+    """The rows of the table of final scores."""
+    assert main(["plot", "--output", "curves.svg", "--table", "scores.csv", *map(str, words)]) == 0
+    return read_csv("scores.csv")
+
+
+def column(rows, name):
+    return [row[name] for row in rows]
+
+
+def refusal(capsys, *words):
+    """The one line with which the command exits 2, having changed nothing."""
+    capsys.readouterr()
+    before = {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
+    assert main(["plot", *words]) == 2
+    assert {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")} == before
+    printed = capsys.readouterr()
+    assert not printed.out and printed.err.count("\n") == 1
+    return printed.err
