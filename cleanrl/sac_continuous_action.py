@@ -107,8 +107,8 @@ def relu_network(inputs: int, first: int, second: int, outputs: int) -> nn.Seque
     )
 
 
-def bounded_dimensions(space: gym.spaces.Box) -> np.ndarray:
-    """Which actions have both bounds. Some environments write the largest float for infinity."""
+def bounded_dimensions(space: Any) -> np.ndarray:
+    """Which actions of a Box have both bounds. Some environments write the largest float for infinity."""
     return (np.abs(space.low) < 1e30) & (np.abs(space.high) < 1e30)
 
 
@@ -207,8 +207,11 @@ class ReplayBuffer:
     def __init__(self, capacity: int, obs_size: int, action_shape: tuple[int, ...], action_dtype: type) -> None:
         self.capacity = capacity
         self.added = 0
-        obs, next_obs = np.zeros((2, capacity, obs_size), np.float32)
-        actions = np.zeros((capacity, *action_shape), action_dtype)
+        try:
+            obs, next_obs = np.zeros((2, capacity, obs_size), np.float32)
+        except (MemoryError, ValueError):
+            raise BadInput(f"--buffer-size {capacity} does not fit in memory; lower it") from None
+        actions: np.ndarray = np.zeros((capacity, *action_shape), action_dtype)
         self.columns = [obs, actions, np.zeros(capacity, np.float32), next_obs, np.zeros(capacity, bool)]
 
     def add(self, *step: np.ndarray) -> None:
@@ -414,16 +417,21 @@ RUN_FILES = ["args.json", "meta.json", "script.py", "metrics.jsonl", "model.pt",
 SOURCE = Path(__file__).read_bytes()  # read now, in case the file is edited while it runs
 DISK_FULL = [errno.ENOSPC, errno.EDQUOT, errno.EFBIG]
 STOP_SIGNALS = [signal.SIGINT, signal.SIGTERM]
-# These say where and how a run executes, and when it ends. A resumed run may change no other flag.
+GOALS = ["total_timesteps", "stop_return", "stop_patience"]
+# These say when a run ends, and where and how it executes. A resumed run may change no other flag.
 FREE_ON_RESUME = {
-    *("total_timesteps", "stop_return", "stop_patience", "run_dir", "resume", "config", "checkpoint_minutes"),
-    *("save_model", "capture_video", "track", "wandb_project_name", "wandb_entity"),
-    *("device", "cuda", "num_threads", "async_envs", "compile"),
+    *GOALS,
+    *("run_dir", "resume", "config", "checkpoint_minutes", "save_model", "capture_video"),
+    *("track", "wandb_project_name", "wandb_entity", "device", "cuda", "num_threads", "async_envs", "compile"),
 }
 
 
 class BadInput(Exception):
     """A mistake that the user can mend. It is reported as one line, with exit status 2."""
+
+
+class WriteFailed(Exception):
+    """The disk is full, or refuses a file."""
 
 
 def require(condition: Any, message: str) -> None:
@@ -456,12 +464,12 @@ def nearest(word: str, choices: Iterable[str]) -> str:
 
 def check_flags(flags: dict[str, Any], source: str = "") -> dict[str, Any]:
     """Convert names and values, from the command line or a file, to those that `Args` declares."""
-    declared = {entry.name: entry.type for entry in fields(Args)}
+    declared: dict[str, Any] = {entry.name: entry.type for entry in fields(Args)}
     checked = {}
     for key, value in flags.items():
         name = key.replace("-", "_")
         require(name in declared, f"{source}{flag(key)} is not a flag; did you mean {flag(nearest(name, declared))}?")
-        adapter: Any = pydantic.TypeAdapter(declared[name], config={"allow_inf_nan": False})
+        adapter = pydantic.TypeAdapter(declared[name], config={"allow_inf_nan": False})
         readings = [None, value] if value == "None" else [value]
         with contextlib.suppress(ValueError, TypeError):
             readings.append(json.loads(value))  # 1e6 as an integer, and --env-kwargs
@@ -631,7 +639,9 @@ def prepare_mujoco(args: Args) -> None:
 
 
 class TidySteps(gym.Wrapper):
-    """The innermost wrapper. It gives steps plain types, and reports each episode before rewards are reshaped."""
+    """The innermost wrapper. It gives steps plain types, and adds up rewards before another can reshape them."""
+
+    episode_return, episode_length = 0.0, 0
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         self.episode_return, self.episode_length = 0.0, 0
@@ -645,8 +655,7 @@ class TidySteps(gym.Wrapper):
             raise FloatingPointError(f"the environment returned a reward of {reward} for the action {action}")
         self.episode_return += reward
         self.episode_length += 1
-        info = {"episode": {"r": self.episode_return, "l": self.episode_length}} if terminated or truncated else {}
-        return obs, reward, bool(terminated), bool(truncated), info
+        return obs, reward, bool(terminated), bool(truncated), {}
 
 
 class FlatObservations(gym.ObservationWrapper):
@@ -660,9 +669,8 @@ class FlatObservations(gym.ObservationWrapper):
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, (gym.spaces.flatdim(self.space),))
 
     def observation(self, observation: Any) -> np.ndarray:
-        flat = np.array(
-            observation if self.is_array else gym.spaces.flatten(self.space, observation), np.float32
-        ).ravel()
+        numbers = observation if self.is_array else gym.spaces.flatten(self.space, observation)
+        flat = np.array(numbers, np.float32).ravel()
         if np.count_nonzero(np.isfinite(flat)) < flat.size:
             raise FloatingPointError(f"the environment returned an observation with {flat[~np.isfinite(flat)][0]}")
         return flat
@@ -688,11 +696,11 @@ class Replayable(gym.Wrapper):
             return self.replay(options["recordings"][self.index])
         if seed is not None:
             self.seed, self.episode, self.is_game_over = seed, -1, True
-        if not self.is_game_over:  # a wrapper ended the episode early, as at a lost life
+        if not self.is_game_over:
             self.obs, info = self.env.reset(options=options)
             return self.obs, info
         self.episode += 1
-        self.actions, self.total_reward = bytearray(), 0.0
+        self.actions, self.is_game_over = bytearray(), False
         # Hashing keeps apart the streams of all runs, environments and episodes.
         hashed = np.random.SeedSequence([self.seed, self.index, self.evaluation, self.episode]).generate_state(5) >> 1
         # A loosely written environment may draw on any of these generators, whatever its `reset` does with the seed.
@@ -709,13 +717,15 @@ class Replayable(gym.Wrapper):
         if len(self.actions) < self.MAX_BYTES:
             self.actions += action.tobytes()
         self.obs, reward, terminated, truncated, info = self.env.step(action.item() if self.is_discrete else action)
-        self.total_reward += float(reward)
-        self.is_game_over = "episode" in info
+        if (terminated or truncated) and not info.get("game_goes_on"):  # as it does after a lost life
+            self.is_game_over = True
+            score, length = self.get_wrapper_attr("episode_return"), self.get_wrapper_attr("episode_length")
+            info = info | {"episode": {"r": score, "l": length}}
         return self.obs, reward, terminated, truncated, info
 
     def recording(self) -> dict[str, Any]:
         checksum = zlib.crc32(np.asarray(gym.spaces.flatten(self.observation_space, self.obs)).tobytes())
-        outcome = [checksum, self.total_reward]
+        outcome = [checksum, self.get_wrapper_attr("episode_return")]
         return {"seed": self.seed, "episode": self.episode, "actions": self.actions.hex(), "outcome": outcome}
 
     def replay(self, recording: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -762,6 +772,8 @@ def vectorize(make_env: Callable[[], gym.Env], args: Args, evaluation: bool) -> 
         np.random.seed(args.seed)  # for an environment that draws its layout in __init__
         random.seed(args.seed)
         env = make_env()
+        if not env.has_wrapper_attr("episode_return"):  # it was built without `load_env`
+            env = TidySteps(env)
         if evaluation and not (env.spec and env.spec.max_episode_steps):
             env = gym.wrappers.TimeLimit(env, 27_000)  # a policy that is stuck must not hang the run
         return Replayable(env, index, evaluation)
@@ -771,6 +783,14 @@ def vectorize(make_env: Callable[[], gym.Env], args: Args, evaluation: bool) -> 
     if args.async_envs and not evaluation:
         return gym.vector.AsyncVectorEnv(builders, context="spawn", autoreset_mode=mode)
     return SerialEnvs(builders, autoreset_mode=mode)
+
+
+def finished_episodes(info: dict[str, Any]) -> list[tuple[float, int]]:
+    """The return and the length of each episode that a step ended."""
+    if "final_info" not in info or "episode" not in info["final_info"]:
+        return []
+    episodes, ended = info["final_info"]["episode"], info["final_info"]["_episode"]
+    return list(zip(episodes["r"][ended].tolist(), episodes["l"][ended].tolist(), strict=True))
 
 
 def true_next_obs(obs: np.ndarray, info: dict[str, Any]) -> np.ndarray:
@@ -883,16 +903,14 @@ def evaluate(
         agent.eval()
         envs = cleanup.enter_context(contextlib.closing(make_envs(args, evaluation=True)))
         for seed in range(first_seed, first_seed + episodes):
-            obs, _ = envs.reset(seed=seed)
-            state, is_over, total_reward = None, False, 0.0
-            while not is_over:
+            obs, info = envs.reset(seed=seed)
+            state = None
+            while not finished_episodes(info):
                 if on_step:
                     on_step(envs)
                 actions, state = agent.act(obs, state)
-                obs, rewards, terminated, truncated, _ = envs.step(actions)
-                total_reward += float(rewards[0])
-                is_over = terminated[0] or truncated[0]
-            returns.append(total_reward)
+                obs, _, _, _, info = envs.step(actions)
+            returns.append(finished_episodes(info)[0][0])
     return returns
 
 
@@ -933,10 +951,6 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         raise WriteFailed(f"cannot write {path} ({error.__context__ or error})") from None
     finally:
         partial.unlink(missing_ok=True)
-
-
-class WriteFailed(Exception):
-    """The disk is full, or refuses a file."""
 
 
 def write_json(path: Path, contents: dict[str, Any]) -> None:
@@ -987,8 +1001,8 @@ class Logs:
         if args.track:
             import wandb
 
-            names = {"project": args.wandb_project_name, "entity": args.wandb_entity, "name": folder.resolve().name}
-            self.wandb = wandb.init(**names, group=args.exp_name, id=run_id, resume="allow", dir=folder)
+            project, entity, name = args.wandb_project_name, args.wandb_entity, folder.resolve().name
+            self.wandb = wandb.init(entity, project, folder, id=run_id, name=name, group=args.exp_name, resume="allow")
             self.wandb.config.update(asdict(args), allow_val_change=True)
             self.wandb.define_metric("*", step_metric="global_step")
             self.wandb.save(glob.escape(str(folder / "script.py")), base_path=folder, policy="now")
@@ -1067,6 +1081,7 @@ class Run:
         self.cleanup = contextlib.ExitStack()
         self.logs: Logs
         self.signal = 0  # the number of the signal that asked for a stop
+        self.signalled_at = 0.0
         self.global_step = self.evaluated_step = 0
         self.scores: list[float] = []  # the mean return of each periodic evaluation
         self.best_weights: dict[str, Tensor] | None = None
@@ -1235,11 +1250,9 @@ class Run:
     def count_step(self, info: dict[str, Any]) -> None:
         """Count one step of all environments, and log each episode that it ended."""
         self.global_step += self.num_envs
-        if "final_info" in info and "episode" in info["final_info"]:
-            episodes, ended = info["final_info"]["episode"], info["final_info"]["_episode"]
-            for score, length in zip(episodes["r"][ended].tolist(), episodes["l"][ended].tolist(), strict=True):
-                self.recent_returns = [*self.recent_returns[-19:], score]
-                self.write({"charts/episodic_return": score, "charts/episodic_length": length})
+        for score, length in finished_episodes(info):
+            self.recent_returns = [*self.recent_returns[-19:], score]
+            self.write({"charts/episodic_return": score, "charts/episodic_length": length})
 
     def log(self, metrics: dict[str, Any]) -> None:
         """Log numbers or one-element tensors, with the speed. One that is not finite stops the run."""
@@ -1383,7 +1396,8 @@ def main(words: list[str] | None = None) -> int:
     try:
         args, stored, meta = resolve_args(words)
         result_path = Path(args.run_dir or "", "result.json")
-        if stored.get("total_timesteps") == args.total_timesteps and result_path.exists():
+        has_same_goal = stored and all(stored.get(name) == getattr(args, name) for name in GOALS)
+        if has_same_goal and result_path.exists():
             report(args, read_table(result_path, f"--run-dir {args.run_dir}"))
             return 0
         run = Run(args, stored, meta, words)
@@ -1398,7 +1412,7 @@ def main(words: list[str] | None = None) -> int:
             status = 128 + (run.signal if run and run.signal else signal.SIGINT)
             message = f"Stopped at step {step:,}."
         elif isinstance(error, FloatingPointError | WriteFailed) or getattr(error, "errno", 0) in DISK_FULL:
-            message = f"error: stopped after step {step:,}: {error}. The last checkpoint is intact."
+            message = f"error: stopped after step {step:,}: {error}. Any earlier checkpoint is intact."
         else:
             raise
         if status != 1 and run and run.args.run_dir:

@@ -1,0 +1,72 @@
+"""`cleanrl check FILE`: train a script on tiny tasks with known answers, and say which property broke and where."""
+
+import argparse
+import re
+import shlex
+import tempfile
+import textwrap
+from pathlib import Path
+
+from cleanrl.tools.errors import BadInput
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, metavar="FILE", help="the script to check; it will be run")
+    parser.add_argument("--seed", type=int, default=1, help="the seed of every trial (default: 1)")
+    parser.add_argument("--effort", type=float, default=1.0, help="train this many times longer, for a slow learner")
+    parser.add_argument("--flags", default="", help="flags for the script, such as --flags='--my-idea --tau 0.1'")
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the trials' run folders and logs in a new DIR")
+
+
+def suspect_lines(path: Path, pattern: str) -> list[str]:
+    """The lines of a script's algorithm that match, as `file:line: code`."""
+    from cleanrl.tools.sync import MARKER
+
+    algorithm = MARKER.split(path.read_text(encoding="utf-8-sig"))[0]
+    numbered = enumerate(algorithm.split("\n"), start=1)
+    return [f"{path}:{number}: {line.strip()}" for number, line in numbered if re.search(pattern, line)]
+
+
+def report(options: argparse.Namespace, folder: Path, flags: list[str]) -> int:
+    from cleanrl.tools.check.properties import PREREQUISITES, PROPERTIES, RESUME, SEED, examine
+    from cleanrl.tools.check.trials import Crashed, Trials
+    from cleanrl.tools.scripts import load_script
+
+    trials = Trials(load_script(options.file), folder, options.seed, options.effort, flags)
+    folder.mkdir(parents=True, exist_ok=True)
+    print(f"Checking {options.file} on tiny tasks with known answers.", flush=True)
+    failed = []
+    try:
+        for tested, symptom in examine(trials):
+            if blockers := [other for other in PREREQUISITES.get(tested, []) if other in failed]:
+                print(f"  ?     {tested.name} (not judged until it {blockers[0].name})", flush=True)
+            elif symptom is None:
+                print(f"  ok    {tested.name}", flush=True)
+            else:
+                failed.append(tested)
+                print(f"  FAIL  {tested.name}")
+                lines = [symptom, *textwrap.wrap(tested.advice, 110), *suspect_lines(options.file, tested.suspects)]
+                print(textwrap.indent("\n".join(lines), " " * 10), flush=True)
+    except Crashed as error:
+        print(f"  FAIL  runs without crashing\n{textwrap.indent(str(error), ' ' * 10)}")
+        return 1
+    if not failed:
+        print(f"All {len(PROPERTIES)} properties hold.")
+        return 0
+    print(f"Broken: {'; '.join(tested.name for tested in failed)}.")
+    if set(failed) - {SEED, RESUME}:
+        print(f"If your edit only makes learning slower, it will pass with --effort {3 * options.effort:g}.")
+    return 1
+
+
+def run(options: argparse.Namespace) -> int:
+    if not 0.5 <= options.effort <= 1000:
+        raise BadInput(f"--effort {options.effort:g} is out of range; choose from 0.5 to 1000")
+    if options.keep and options.keep.exists():
+        raise BadInput(f"--keep {options.keep} already exists; name a new folder")
+    try:
+        flags = shlex.split(options.flags)
+    except ValueError as error:
+        raise BadInput(f"--flags {options.flags}: {error}; check its quotes") from None
+    with tempfile.TemporaryDirectory() as scratch:
+        return report(options, Path(options.keep or scratch).resolve(), flags)

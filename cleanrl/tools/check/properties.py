@@ -1,0 +1,118 @@
+"""The properties that `cleanrl check` tests, how each is judged, and where to look when it fails."""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from cleanrl.tools.check.tasks import Doors, Quiz, Walk
+from cleanrl.tools.check.trials import Trials, first_difference
+
+
+@dataclass(frozen=True)
+class Property:
+    name: str
+    advice: str
+    suspects: str  # a regular expression for the lines of a script that bear on it
+
+
+REWARD = Property(
+    "learns from reward",
+    "Check the sign of each loss, that the optimizer holds the right weights and steps, and that each reward is stored "
+    "with the action that earned it.",
+    r"\.minimize\(|\.step\(\)|\.backward\(|^def \w*policy_loss|^def soft_value|= Adam\(",
+)
+OBSERVATION = Property(
+    "uses its observation",
+    "Check that the observation stored with an action is the one from before it, that shuffling keeps rows together, "
+    "and that no loss broadcasts (batch, 1) against (batch,).",
+    r"\.append\(\(obs|buffer\.add\(|^\s+obs = next_obs|^def minibatches|def sample\(self, count",
+)
+DELAY = Property(
+    "credits delayed reward",
+    "Check that later rewards and next values reach the target, and that the target network, if any, is updated.",
+    r"^def (gae|td_target)\b|move_towards\(|next_values = ",
+)
+TIME_LIMIT = Property(
+    "bootstraps at a time limit",
+    "Only `terminated` may mask the next value. That value must come from the episode's true last observation "
+    "(true_next_obs), not from the first one of the next episode, and from a critic that is trained.",
+    r"~\(?terminated|\.append\(\(obs|buffer\.add\(",
+)
+TERMINATION = Property(
+    "does not bootstrap at termination",
+    "Check that `terminated` is stored, and that it zeroes the next value even when `truncated` is also true.",
+    r"gamma \* next_values|\.append\(\(obs|buffer\.add\(",
+)
+SEPARATION = Property(
+    "keeps episodes apart",
+    "Sums along time (GAE, lambda and n-step returns) must be cut at both terminations and truncations.",
+    r"^def gae\b|gamma \* gae_lambda",
+)
+SEED = Property(
+    "repeats from a seed",
+    "Draw random numbers from run.rng or torch, and keep the clock and unseeded generators out of training.",
+    r"default_rng\(|Random\(|Generator\(|\.seed\(|\btime\.|urandom|\.sample\(\)",
+)
+RESUME = Property(
+    "resumes exactly",
+    "Whatever carries over between iterations (networks, optimizers, buffers, counters) must be named in run.start, "
+    "or be computed from run.global_step.",
+    r"run\.start\(",
+)
+PROPERTIES = [REWARD, OBSERVATION, DELAY, TIME_LIMIT, TERMINATION, SEPARATION, SEED, RESUME]
+
+# A failure here would make the verdicts on the others meaningless.
+PREREQUISITES = {
+    OBSERVATION: [REWARD],
+    DELAY: [REWARD, OBSERVATION],
+    TIME_LIMIT: [REWARD, OBSERVATION, DELAY],
+    TERMINATION: [REWARD, OBSERVATION],
+    SEPARATION: [REWARD, OBSERVATION],
+    RESUME: [SEED],
+}
+
+# For each hall of Doors: the property that it tests, and what the wrong door means.
+HALLS = {
+    "delay": (DELAY, "It took 0.5 now and -1 two steps later, over 0 now and 1 later."),
+    "time_limit": (TIME_LIMIT, "Cut off by a time limit, it ignored the value of the state that it had reached."),
+    "termination": (TERMINATION, "It gave up a reward for the sake of a state that comes after termination."),
+    "both": (TERMINATION, "It treated a step that was terminated and truncated at once as a time limit."),
+    "leak_termination": (SEPARATION, "It gave up a reward for one in the next episode, after a termination."),
+    "leak_time_limit": (SEPARATION, "It gave up a reward for one in the next episode, after a time limit."),
+}
+
+
+def examine(trials: Trials) -> Iterator[tuple[Property, str | None]]:
+    """Each property in turn, with what was seen to go wrong, or None if it holds."""
+    answers = [0, 1, 1, 0]
+
+    def stop_and_resume() -> Path:
+        trials.train("stopped", Walk, 0.8, stop_early=True)
+        return trials.train("stopped", Walk, 0.8)
+
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 4))
+    try:
+        # The same first weights must learn each answer, so that luck cannot pass for learning.
+        bandits = [pool.submit(trials.train, f"bandit-{best}", Quiz, 0.6, answers=[best]) for best in [0, 1]]
+        quiz = pool.submit(trials.train, "quiz", Quiz, 1, answers=answers)
+        doors = pool.submit(trials.train, "doors", Doors, 6)
+        walks = [pool.submit(trials.train, name, Walk, 0.8) for name in ["walk", "walk-again"]]
+        resumed = pool.submit(stop_and_resume)
+
+        learned = all(trials.passes(bandit.result(), exam=0) for bandit in bandits)
+        yield REWARD, None if learned else "Of two actions that pay 0 and 1, it did not settle on the one that pays."
+        right = sum(trials.passes(quiz.result(), exam=question) for question in range(len(answers)))
+        yield OBSERVATION, None if right == 4 else f"It took the paying action for only {right} of 4 observations."
+        mistakes = [HALLS[hall] for hall in Doors.HALLS if not trials.passes(doors.result(), exam=hall)]
+        for tested in [DELAY, TIME_LIMIT, TERMINATION, SEPARATION]:
+            yield tested, next((symptom for failed, symptom in mistakes if failed is tested), None)
+        difference = first_difference(walks[0].result(), walks[1].result())
+        yield SEED, difference and f"Two runs with the same seed part ways: {difference}."
+        difference = first_difference(walks[0].result(), resumed.result())
+        yield RESUME, difference and f"A run that was stopped and resumed parts from one that was not: {difference}."
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+        trials.kill()
+        pool.shutdown()

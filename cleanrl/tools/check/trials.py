@@ -1,0 +1,149 @@
+"""Runs a script on the tiny tasks, through its command line, and reads the results through its four public names."""
+
+import dataclasses
+import json
+import multiprocessing
+import os
+import runpy
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from cleanrl.tools.check import tasks
+from cleanrl.tools.errors import BadInput
+from cleanrl.tools.run_folder import open_run
+
+# Settings under which tiny tasks are learned in seconds. A script is given those that it has flags for.
+QUICK_SETTINGS = {
+    "gamma": 0.9,
+    "learning_rate": 3e-3,
+    "policy_lr": 1e-3,
+    "q_lr": 2e-3,
+    "num_envs": 4,
+    "num_steps": 64,
+    "num_minibatches": 4,
+    "update_epochs": 4,
+    "buffer_size": 10_000,
+    "batch_size": 64,
+    "learning_starts": 200,
+    "train_frequency": 1,
+    "target_network_frequency": 20,
+    "tau": 0.5,
+    "eval_frequency": 0,
+    "eval_episodes": 1,
+    "compile": False,
+    "device": "cpu",
+}
+
+
+class Crashed(Exception):
+    """The script ended with an unexpected status. The message is the end of its output."""
+
+
+def quick_settings(script: ModuleType) -> dict[str, Any]:
+    names = {field.name for field in dataclasses.fields(script.Args)}
+    return {name: value for name, value in QUICK_SETTINGS.items() if name in names}
+
+
+def as_flags(settings: dict[str, Any]) -> list[str]:
+    texts = {name: json.dumps(value) if isinstance(value, dict) else value for name, value in settings.items()}
+    return [f"--{name.replace('_', '-')}={text}" for name, text in texts.items()]
+
+
+def takes_continuous_actions(script: ModuleType) -> bool:
+    """Offer the script each kind of action, and see which it accepts."""
+    refusal = getattr(script, "BadInput", ())
+    for continuous in [False, True]:
+        try:
+            script.make_envs(script.Args(env_id=tasks.env_id(tasks.Walk), env_kwargs={"continuous": continuous})).close()
+        except refusal as error:  # type: ignore[misc]
+            reason = str(error)
+        else:
+            return continuous
+    raise BadInput(f"this script takes none of the tiny tasks, so it cannot be checked: {reason}")
+
+
+def run_as_main(command: list[str], log: Path, variables: dict[str, str]) -> None:
+    """What `python SCRIPT FLAGS > LOG` does, in a process that has already imported torch."""
+    with log.open("w") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    os.environ.update(variables)
+    sys.argv = command
+    sys.path.insert(0, str(Path(command[0]).parent))
+    runpy.run_path(command[0], run_name="__main__")
+
+
+class Trials:
+    """Trains one script in `folder`. Several threads may call `train` at once."""
+
+    def __init__(self, script: ModuleType, folder: Path, seed: int, effort: float, flags: list[str]) -> None:
+        self.script, self.folder, self.seed, self.effort, self.flags = script, folder, seed, effort, flags
+        self.settings = quick_settings(script)
+        self.continuous = takes_continuous_actions(script)
+        self.context: Any = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
+        self.context.set_forkserver_preload([__name__])
+        self.processes: list[Any] = []
+
+    def steps(self, work: float) -> int:
+        """A budget. Scripts with replay update at every step, and so need fewer steps than those with rollouts."""
+        if "learning_starts" in self.settings:
+            return self.settings["learning_starts"] + round(300 * work * self.effort)
+        return max(round(2560 * work * self.effort), 512)
+
+    def train(self, name: str, task: type[tasks.Task], work: float, stop_early: bool = False, **env_kwargs: Any) -> Path:
+        """Start or continue the run called `name`, and return its folder."""
+        run_dir, log = self.folder / name, self.folder / f"{name}.log"
+        settings = self.settings | {"seed": self.seed, "total_timesteps": self.steps(work)}
+        fixed = {"env_id": tasks.env_id(task), "env_kwargs": env_kwargs | {"continuous": self.continuous}}
+        command = [str(self.script.__file__), *as_flags(settings), *self.flags]
+        command += as_flags(fixed | {"run_dir": run_dir, "resume": True})
+        stop_after = round(0.7 * self.steps(work) / self.settings.get("num_envs", 1))
+        variables = {tasks.STOP_AFTER: str(stop_after)} if stop_early else {}
+        process = self.context.Process(target=run_as_main, args=(command, log, variables))
+        process.start()
+        self.processes.append(process)
+        process.join()
+        last_lines = log.read_text(errors="replace").splitlines()[-15:]
+        if process.exitcode == 2 and last_lines:
+            raise BadInput(f"the script refused its flags: {last_lines[-1].removeprefix('error: ')}")
+        if process.exitcode != (143 if stop_early else 0):
+            raise Crashed("\n".join([f"On the task '{name}' it exited with status {process.exitcode}:", *last_lines]))
+        return run_dir
+
+    def kill(self) -> None:
+        for process in self.processes:
+            process.kill()
+
+    def passes(self, run_dir: Path, exam: int | str) -> bool:
+        """Whether the trained agent makes the right choice in one situation of its task."""
+        args = self.script.Args(**open_run(run_dir).args)
+        args.env_kwargs["exam"] = exam
+        envs = self.script.make_envs(args, evaluation=True)
+        agent = self.script.Agent(args, envs)
+        envs.close()
+        agent.load_state_dict(torch.load(run_dir / "model.pt", map_location="cpu", weights_only=True))
+        return self.script.evaluate(agent, args, 1)[0] > 0.5
+
+
+def history(run_dir: Path) -> list[dict[str, float]]:
+    """A run's metrics, timings aside."""
+    timings = {"wall_seconds", "charts/SPS"}
+    return [{tag: value for tag, value in row.items() if tag not in timings} for row in open_run(run_dir).metrics()]
+
+
+def first_difference(one: Path, other: Path) -> str | None:
+    """Where two runs part, or None if their metrics and final weights are the same bit for bit."""
+    rows, other_rows = history(one), history(other)
+    for row, other_row in zip(rows, other_rows, strict=False):
+        if row != other_row:
+            tag = next(tag for tag in [*row, *other_row] if row.get(tag) != other_row.get(tag))
+            return f"{tag} differs at step {row['global_step']}"
+    if len(rows) != len(other_rows):
+        return f"one logged {len(rows)} rows and the other {len(other_rows)}"
+    weights, other_weights = [torch.load(run / "model.pt", weights_only=True) for run in (one, other)]
+    unequal = [name for name in weights if not torch.equal(weights[name], other_weights[name])]
+    return f"the final {unequal[0]} differs" if unequal else None
