@@ -58,14 +58,14 @@ def with_this_python(words: Sequence[str]) -> list[str]:
 
 @dataclass(frozen=True)
 class Slot:
-    """What one worker may use. With no `gpus`, the run sees whatever its parent sees."""
+    """What one worker may use. If `gpus` is None, the run sees whatever its parent sees."""
 
     threads: int = 1
-    gpus: tuple[str, ...] = ()
+    gpus: tuple[str, ...] | None = None
 
     def variables(self) -> dict[str, str]:
         variables = dict.fromkeys(THREAD_VARIABLES, str(self.threads))
-        if self.gpus:
+        if self.gpus is not None:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(self.gpus)
         return variables
 
@@ -98,7 +98,8 @@ def make_slots(workers: int | None, cores_per_run: int = 1, gpus_per_run: int = 
     slots = []
     for worker in range(min(workers or room, room)):
         turns = range(worker * gpus_per_run, worker * gpus_per_run + min(gpus_per_run, len(gpus)))
-        slots.append(Slot(min(cores_per_run, cores), tuple(gpus[turn % len(gpus)] for turn in turns)))
+        share = tuple(gpus[turn % len(gpus)] for turn in turns)
+        slots.append(Slot(min(cores_per_run, cores), share if gpus else None))
     return slots
 
 
@@ -108,7 +109,7 @@ def make_slots(workers: int | None, cores_per_run: int = 1, gpus_per_run: int = 
 class Child:
     """A running command, whose output is appended to `log`. Start it from a thread that outlives it."""
 
-    def __init__(self, words: Sequence[str], log: Path, slot: Slot) -> None:
+    def __init__(self, words: Sequence[str], log: Path, slot: Slot, **variables: str) -> None:
         if sys.platform == "win32":
             raise BadInput("Windows has no signal that asks a run to save; use WSL")
         # Should this process be killed outright, Linux tells the child to save and stop.
@@ -120,7 +121,7 @@ class Child:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                env=os.environ | slot.variables() | {"PYTHONUNBUFFERED": "1"},
+                env=os.environ | slot.variables() | {"PYTHONUNBUFFERED": "1"} | variables,
                 start_new_session=True,  # its own process group, so that its helpers can be found and stopped too
                 preexec_fn=(lambda: prctl(PR_SET_PDEATHSIG, int(signal.SIGTERM))) if prctl else None,
             )

@@ -1,0 +1,42 @@
+"""What every back end does, and what they share."""
+
+import argparse
+import subprocess
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from cleanrl.tools.errors import BadInput
+from cleanrl.tools.sweep.plan import Plan, Run
+
+
+class Backend(ABC):
+    poll_seconds: float  # between calls of `active`
+    is_remote: bool  # whether runs outlive this process
+
+    def __init__(self, root: Path, options: argparse.Namespace) -> None:
+        self.root, self.options = root, options
+
+    @abstractmethod
+    def prepare(self, plan: Plan) -> str:
+        """Refuse a plan that cannot run here, changing nothing. Returns where and how it will run, in words."""
+
+    @abstractmethod
+    def submit(self, runs: list[Run]) -> None: ...
+
+    @abstractmethod
+    def active(self) -> dict[str, str]:
+        """The names of the runs that are "queued" or "running". The folders of all others are up to date."""
+
+    @abstractmethod
+    def stop(self, names: Collection[str], signals: Sequence[int]) -> None:
+        """Have these runs save and stop. They leave `active` when they have."""
+
+
+def call(words: list[str], mend: str) -> str:
+    """The output of a short command. Its failure is reported as one line that ends with `mend`."""
+    # In a session of its own, since Ctrl-C is for us to act on.
+    done = subprocess.run(words, capture_output=True, text=True, stdin=subprocess.DEVNULL, start_new_session=True)
+    if done.returncode:
+        raise BadInput(f"{words[0]} failed ({' '.join(done.stderr.split())}); {mend}")
+    return done.stdout

@@ -1,0 +1,50 @@
+"""The default back end: processes on this machine."""
+
+import argparse
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from cleanrl.tools import launch
+from cleanrl.tools.errors import BadInput
+from cleanrl.tools.sweep.backend import Backend
+from cleanrl.tools.sweep.plan import Plan, Run
+from cleanrl.tools.sweep.pool import Pool, start_process
+
+
+class Local(Backend):
+    poll_seconds = 0.05
+    is_remote = False
+
+    def __init__(self, root: Path, options: argparse.Namespace) -> None:
+        super().__init__(root, options)
+        self.pool = Pool(root, start=self.start)
+
+    def start(self, run: Run, root: Path, slot: launch.Slot) -> launch.Child:
+        return start_process(run, root, slot)
+
+    def prepare(self, plan: Plan) -> str:
+        for variant in plan.variants.values():
+            launch.require_runnable(variant.launcher)
+        return f"here, {self.share_machine(plan)}"
+
+    def share_machine(self, plan: Plan) -> str:
+        workers, gpus_per_run = self.options.workers, self.options.gpus_per_run
+        slots = launch.make_slots(workers, plan.cores_per_run, 1 if gpus_per_run is None else gpus_per_run)
+        if gpus_per_run and len(slots[0].gpus or ()) < gpus_per_run:
+            raise BadInput(f"--gpus-per-run {gpus_per_run}: {len(slots[0].gpus or ())} are visible here; lower it")
+        self.pool.free_slots.extend(slots)
+        words = f"{len(slots)} at a time"
+        if gpus := {gpu for slot in slots for gpu in slot.gpus or ()}:
+            words += f" on {len(gpus)} GPU(s)"
+        if workers and len(slots) < workers:
+            words += f" ({launch.usable_cores()} core(s) have no room for {workers} runs of {plan.cores_per_run})"
+        return words
+
+    def submit(self, runs: list[Run]) -> None:
+        self.pool.waiting.extend(runs)
+
+    def active(self) -> dict[str, str]:
+        return self.pool.advance()
+
+    def stop(self, names: Collection[str], signals: Sequence[int]) -> None:
+        self.pool.stop(signals)

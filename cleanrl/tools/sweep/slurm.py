@@ -1,0 +1,139 @@
+"""Slurm job arrays, through submitit. The sweep's folder must be on a disk that the nodes share."""
+
+import argparse
+import contextlib
+import functools
+import io
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from cleanrl.tools import launch
+from cleanrl.tools.errors import BadInput, require_extra
+from cleanrl.tools.run_folder import read_json
+from cleanrl.tools.sweep import state
+from cleanrl.tools.sweep.backend import Backend, call
+from cleanrl.tools.sweep.plan import Plan, Run, replace_file, short_hash
+from cleanrl.tools.sweep.pool import run_as_job
+
+WARNING_SECONDS = 120  # before the time limit
+MOST_RESTARTS = 100  # a run that makes no headway must not requeue for ever
+UNREADABLE_IN_JOB_FILE = "\\\n\r"
+SET_BY_SWEEP = ["array", "job-name", "signal", "output", "error", "chdir", "time"]
+
+
+def work(root: Path, cores: int, run: Run) -> None:
+    """A job. SIGINT is the warning of its time limit. SIGTERM is `scancel`, or a preemption that Slurm requeues."""
+    with launch.noting_signals() as signals:
+        status = run_as_job(run, root, cores, signals)
+        if status > 128 and signal.SIGINT in signals:
+            if int(os.environ.get("SLURM_RESTART_COUNT", 0)) >= MOST_RESTARTS:
+                state.record_failure(root / run.name, f"unfinished after {MOST_RESTARTS} restarts")
+            else:
+                array, task = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
+                # The plain id of an array's last task also names the whole array.
+                job = f"{array}_{task}" if array else os.environ["SLURM_JOB_ID"]
+                subprocess.run(["scontrol", "requeue", job], check=False)
+    if status:
+        sys.exit(status)
+
+
+def read_sbatch_options(texts: list[str]) -> dict[str, str | bool]:
+    options: dict[str, str | bool] = {}
+    for text in texts:
+        name, equals, value = text.removeprefix("--").partition("=")
+        if not re.fullmatch(r"[a-z][a-z-]*", name) or set(value) & set(UNREADABLE_IN_JOB_FILE):
+            raise BadInput(f"--slurm-option {text!r}: write one of sbatch's long options, as in account=lab")
+        if name in SET_BY_SWEEP:
+            raise BadInput(f"--slurm-option {name}: the sweep sets that itself; see `cleanrl sweep --help`")
+        options[name] = value if equals else True
+    return options
+
+
+class Slurm(Backend):
+    poll_seconds = 10.0
+    is_remote = True
+
+    def __init__(self, root: Path, options: argparse.Namespace) -> None:
+        super().__init__(root, options)
+        for program in ["sbatch", "srun", "squeue", "scancel", "scontrol"]:
+            if not shutil.which(program):
+                raise BadInput(f"--backend slurm needs {program}; run this on a login node, or use --backend local")
+        require_extra("slurm", "submitit")
+        self.folder = root / ".slurm"
+        self.job_name = f"cleanrl-{short_hash(str(root))}"
+
+    def prepare(self, plan: Plan) -> str:
+        if set(str(self.root)) & set("%" + UNREADABLE_IN_JOB_FILE):
+            raise BadInput("--output-dir: Slurm rewrites paths that hold %, \\ or a line break; choose another")
+        options = self.options
+        self.cores, self.minutes = plan.cores_per_run, options.slurm_minutes or 240
+        resources = {
+            "cpus-per-task": self.cores,
+            "gres": options.gpus_per_run and f"gpu:{options.gpus_per_run}",
+            "mem": options.memory_gb and f"{options.memory_gb}G",
+            "partition": options.slurm_partition,
+        }
+        texts = [f"{name}={value}" for name, value in resources.items() if value]
+        self.sbatch_options = read_sbatch_options(["requeue", *texts, *(options.slurm_option or [])])
+        # Not submitit's SIGUSR2: Slurm may signal the script too, which that would kill unsaved.
+        self.sbatch_options |= {"signal": f"INT@{WARNING_SECONDS}", "time": str(self.minutes)}
+        flags = [f"--{name}" if value is True else f"--{name}={value}" for name, value in self.sbatch_options.items()]
+        call(["sbatch", "--test-only", *flags, "--wrap=true"], "check the partition, resources and --slurm-option")
+        return f"on Slurm, as jobs named {self.job_name}"
+
+    def submit(self, runs: list[Run]) -> None:
+        import submitit
+
+        configuration = call(["scontrol", "show", "config"], "try again when Slurm answers")
+        limit = re.search(r"^MaxArraySize\s*=\s*(\d+)", configuration, re.MULTILINE)
+        size = max(1, int(limit[1])) if limit else 1000
+        executor = submitit.SlurmExecutor(self.folder)
+        executor.update_parameters(
+            job_name=self.job_name,
+            array_parallelism=self.options.workers or size,
+            stderr_to_stdout=True,
+            srun_args=[f"--cpus-per-task={self.cores}"],  # some releases do not inherit it from sbatch
+            additional_parameters=self.sbatch_options,
+        )
+        for first in range(0, len(runs), size):
+            array = runs[first : first + size]
+            try:
+                with contextlib.redirect_stderr(io.StringIO()):  # submitit prints what it then raises
+                    jobs = executor.map_array(functools.partial(work, self.root, self.cores), array)
+            except submitit.core.utils.FailedJobError as error:
+                mend = f"{first} of {len(runs)} runs were submitted; type the command again for the rest"
+                raise BadInput(f"sbatch failed ({error}); {mend}") from None
+            names = {job.job_id: run.name for job, run in zip(jobs, array, strict=True)}
+            replace_file(self.folder / f"{jobs[0].job_id}.json", json.dumps(names).encode())
+
+    def jobs(self) -> dict[str, tuple[str, str]]:
+        """This sweep's jobs in the queue: id -> the run's name and Slurm's word for the job's state."""
+        query = ["squeue", "--noheader", "--array", "--all", f"--name={self.job_name}", "--format=%i %T"]
+        for tries_left in [2, 1, 0]:  # a busy controller drops a request now and then
+            try:
+                states = dict(line.split() for line in call(query, "jobs go on; look again with --status").splitlines())
+                break
+            except BadInput:
+                if not tries_left:
+                    raise
+                time.sleep(self.poll_seconds)
+        names = {job: name for path in self.folder.glob("*.json") for job, name in read_json(path).items()}
+        return {job: (names[job], word) for job, word in states.items() if job in names}
+
+    def active(self) -> dict[str, str]:
+        return {
+            name: "running" if word in ("RUNNING", "COMPLETING") else "queued" for name, word in self.jobs().values()
+        }
+
+    def stop(self, names: Collection[str], signals: Sequence[int]) -> None:
+        jobs = {job: word for job, (name, word) in self.jobs().items() if name in names}
+        if jobs:  # the waiting ones first, or they would start in place of the others
+            call(["scancel", "--quiet", *sorted(jobs, key=lambda job: jobs[job] != "PENDING")], "try --cancel again")
