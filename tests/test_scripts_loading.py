@@ -25,7 +25,8 @@ def test_bundled_scripts_are_the_algorithms_and_nothing_else():
     assert not names & {"__init__.py", "cli.py"}
 
 
-def test_each_load_is_a_new_module_and_leaves_nothing_behind():
+def test_each_load_is_a_new_module_and_leaves_nothing_behind(monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
     path = Path("my idea (v2).txt")
     path.write_text(PUBLIC_NAMES + "version = 1")
     first = load_script(path)

@@ -1,0 +1,144 @@
+"""Opens a run's trained agent, for `cleanrl enjoy`, `cleanrl export` and your own Python."""
+
+import argparse
+import contextlib
+import os
+import sys
+import zipfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from cleanrl.tools.errors import BadInput
+from cleanrl.tools.run_folder import RunFolder, open_run
+from cleanrl.tools.scripts import import_source, read_source
+from cleanrl.tools.trust import is_bundled, reasons_to_distrust
+
+# How a run was trained is not how it is played: here it is on the CPU, in one process, and records nothing.
+PLAYING_FLAGS = {"device": "cpu", "async_envs": False, "compile": False, "track": False, "capture_video": False}
+
+
+@dataclass(frozen=True)
+class LoadedRun:
+    script: ModuleType  # the run's own script.py
+    args: Any  # its `Args`
+    agent: Any  # its `Agent`, on the CPU and in evaluation mode
+    weights: Path  # the file that the agent's weights came from
+
+    def make_envs(self, render_mode: str | None = None) -> Any:
+        """The script's vector environment for evaluation. The caller closes it."""
+        with script_errors(self.script):
+            return self.script.make_envs(self.args_for(render_mode), evaluation=True)
+
+    def evaluate(
+        self,
+        episodes: int,
+        *,
+        first_seed: int = 0,
+        render_mode: str | None = None,
+        on_step: Callable[[Any], None] | None = None,
+    ) -> list[float]:
+        """The episodes' returns. `on_step(envs)` is called before each step."""
+        args = self.args_for(render_mode)
+        with script_errors(self.script):
+            return self.script.evaluate(self.agent, args, episodes, first_seed=first_seed, on_step=on_step)
+
+    def args_for(self, render_mode: str | None) -> Any:
+        if render_mode is None:
+            return self.args
+        return replace(self.args, env_kwargs=self.args.env_kwargs | {"render_mode": render_mode})
+
+
+def add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    """The flags that stand for the arguments of `load_run`."""
+    parser.add_argument("run", type=Path, metavar="RUN", help="a run folder, finished or not")
+    parser.add_argument("--best", action="store_true", help="use the weights of the best evaluation, not the latest")
+    parser.add_argument(
+        "--trust",
+        action="store_true",
+        help="run the folder's script.py, import its env_id's module and pass on its env_kwargs, whatever they are",
+    )
+
+
+def load_run(path: str | os.PathLike[str], *, best: bool = False, trust: bool = False) -> LoadedRun:
+    """Rebuild a run's agent with its latest or best weights. Only with `trust` does code that is not ours run."""
+    folder = open_run(path)
+    weights = find_weights(folder, best)
+    script = import_run_script(folder, trust)
+    args = read_args(script, folder)
+    with script_errors(script), contextlib.closing(script.make_envs(args, evaluation=True)) as envs:
+        agent = script.Agent(args, envs)
+    load_weights(agent, weights)
+    agent.eval()
+    return LoadedRun(script, args, agent, weights)
+
+
+@contextlib.contextmanager
+def script_errors(script: ModuleType) -> Iterator[None]:
+    """A script cannot import our `BadInput`, so it has a class of its own. Turn that into ours."""
+    try:
+        yield
+    except getattr(script, "BadInput", ()) as error:
+        raise BadInput(str(error)) from None
+
+
+def find_weights(folder: RunFolder, best: bool) -> Path:
+    path = folder.path / ("best.pt" if best else "model.pt")
+    if path.is_file():
+        return path
+    if folder.args.get("save_model") is False:
+        raise BadInput(f"{folder.path} was trained with --no-save-model, so it has no {path.name}; train without that")
+    if best:
+        raise BadInput(f"{path} is missing: a run writes it at its first periodic evaluation; leave out --best")
+    raise BadInput(f"{path} is missing; restore it, or resume the run")
+
+
+def import_run_script(folder: RunFolder, trust: bool) -> ModuleType:
+    path = folder.path / "script.py"
+    if not path.is_file():
+        raise BadInput(f"{path} is missing; copy the script that made the run there")
+    source = read_source(path)  # once, so that the bytes that are checked are the bytes that run
+    if not trust and (reasons := list(reasons_to_distrust(source, folder.args))):
+        mend = "if you made the run or have checked this, pass --trust (in Python, trust=True)"
+        raise BadInput(f"{folder.path} was not opened: {', and '.join(reasons)}; {mend}")
+    # An edited script may import its author's modules. The run folder itself is never searched.
+    if not is_bundled(source) and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        return import_source(source, path)
+    except ModuleNotFoundError as error:
+        raise BadInput(f"{path} imports {error.name}, which is missing; install it, or run from its folder") from None
+
+
+def read_args(script: ModuleType, folder: RunFolder) -> Any:
+    import pydantic
+
+    try:
+        args = pydantic.TypeAdapter(script.Args).validate_python(folder.args | PLAYING_FLAGS)
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        name = problem["loc"][0] if problem["loc"] else "flags"
+        raise BadInput(f"{folder.path / 'args.json'} has a bad {name} ({problem['msg']}); restore it") from None
+    args.env_kwargs.pop("render_mode", None)  # whether a window opens is for the caller to say
+    return args
+
+
+def load_weights(agent: Any, path: Path) -> None:
+    import torch
+
+    try:
+        # One open file serves both reads, since a run that is still training may replace it.
+        with path.open("rb") as file:
+            if zipfile.ZipFile(file).testzip():  # torch would load damaged numbers without a word
+                raise ValueError("a checksum is wrong")
+            file.seek(0)
+            weights = torch.load(file, map_location="cpu", weights_only=True)
+    except Exception:  # a damaged file can fail in any way
+        raise BadInput(f"{path} is damaged, or holds more than tensors; restore it from a backup") from None
+    try:
+        agent.load_state_dict(weights)
+    except (RuntimeError, TypeError, AttributeError):
+        mend = "use the run's own files, and the version of the environment that it was trained on"
+        raise BadInput(f"{path} does not fit the agent that script.py and args.json build; {mend}") from None

@@ -1,0 +1,88 @@
+"""`cleanrl enjoy RUN`: play a run's agent in a window, into a video or unseen, and print the returns."""
+
+import argparse
+import contextlib
+import math
+import os
+import statistics
+import warnings
+from pathlib import Path
+
+from cleanrl.tools.agents import LoadedRun, add_run_arguments, load_run
+from cleanrl.tools.enjoy_screens import CannotShow, Screen, Video, Window, has_display
+from cleanrl.tools.errors import BadInput, require_extra
+from cleanrl.tools.output_file import output_file
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_run_arguments(parser)
+    parser.add_argument("--episodes", type=int, default=3, metavar="N", help="how many to play (default: 3)")
+    parser.add_argument(
+        "--seed", type=int, default=0, help="of the first episode (default: 0, as in the run's final evaluation)"
+    )
+    parser.add_argument("--video", type=Path, metavar="FILE", help="write an .mp4 or .gif file, and open no window")
+    parser.add_argument("--no-window", action="store_true", help="only print the returns, even with a display")
+    parser.add_argument("--fps", type=float, help="steps shown in a second (default: the environment's own pace)")
+
+
+def check_options(options: argparse.Namespace) -> None:
+    if options.episodes < 1:
+        raise BadInput(f"--episodes {options.episodes} would play nothing; ask for 1 or more")
+    if options.seed < 0:
+        raise BadInput(f"--seed {options.seed} is negative; choose 0 or more")
+    if options.fps is not None and not 0 < options.fps < math.inf:
+        raise BadInput(f"--fps {options.fps:g} is no pace; choose a number above 0")
+    if options.fps is not None and not options.video and (options.no_window or not has_display()):
+        raise BadInput("--fps sets the pace of a window or a video, and there is neither; add --video, or leave it out")
+    if options.video:
+        require_extra("video", "imageio_ffmpeg")
+
+
+def play_on(screen: Screen, loaded: LoadedRun, options: argparse.Namespace) -> list[float]:
+    with contextlib.closing(screen), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*not in the possible render_modes")  # the first frame will tell
+        try:
+            returns = loaded.evaluate(
+                options.episodes, first_seed=options.seed, render_mode="rgb_array", on_step=screen.on_step
+            )
+        except BadInput as error:  # the environment has been made once already, so the fault is in drawing it
+            raise CannotShow(screen.NO_IMAGE if "'render_mode'" in str(error) else error) from None
+        screen.finish()
+    return returns
+
+
+def play_into_video(options: argparse.Namespace) -> tuple[LoadedRun, list[float]]:
+    with output_file(options.video, "--video", [".mp4", ".gif"]) as partial:
+        loaded = load_run(options.run, best=options.best, trust=options.trust)
+        try:
+            return loaded, play_on(Video(partial, options.video.suffix.lower(), options.fps), loaded, options)
+        except CannotShow as error:
+            raise BadInput(f"--video: {error}") from None
+
+
+def play_live(options: argparse.Namespace) -> tuple[LoadedRun, list[float]]:
+    loaded = load_run(options.run, best=options.best, trust=options.trust)
+    if has_display() and not options.no_window:
+        try:
+            return loaded, play_on(Window(f"{loaded.args.env_id}: {loaded.weights}", options.fps), loaded, options)
+        except CannotShow as error:
+            print(f"Playing without a window: {error}.")
+    return loaded, loaded.evaluate(options.episodes, first_seed=options.seed)
+
+
+def run(options: argparse.Namespace) -> int:
+    check_options(options)
+    # Many environments draw with pygame, which otherwise greets, swallows SIGTERM and complains of absent devices.
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    os.environ.setdefault("SDL_NO_SIGNAL_HANDLERS", "1")
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    if options.video:
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+    loaded, returns = play_into_video(options) if options.video else play_live(options)
+    for number, score in enumerate(returns, start=1):
+        print(f"Episode {number}: return {score:.6g}")
+    summary = f"{statistics.fmean(returns):.6g} +/- {statistics.pstdev(returns):.3g}"
+    print(f"Mean return of {loaded.weights} on {loaded.args.env_id}: {summary}")
+    if options.video:
+        print(f"Wrote {options.video}")
+    return 0

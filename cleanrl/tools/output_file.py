@@ -1,0 +1,29 @@
+"""Writes a file that the user asked for whole, or not at all."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from cleanrl.tools.errors import BadInput
+
+
+@contextlib.contextmanager
+def output_file(path: Path, flag: str, suffixes: list[str]) -> Iterator[Path]:
+    """Yield a new file, which becomes `path` if the block succeeds. A bad `path` is refused before any work."""
+    if path.suffix.lower() not in suffixes:
+        raise BadInput(f"{flag} {path}: the name must end in {' or '.join(suffixes)}")
+    if os.path.isdir(path):
+        raise BadInput(f"{flag} {path} is a folder; name a file")
+    partial = path.absolute().with_name(f"{path.name}.{os.getpid()}.partial")
+    try:
+        partial.touch()
+    except OSError as error:
+        raise BadInput(
+            f"{flag} {path} cannot be written ({error.strerror}); make its folder, or choose another"
+        ) from None
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

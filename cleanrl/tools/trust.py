@@ -1,0 +1,73 @@
+"""Decides whether a run folder, which may come from a stranger, can be opened without the user's word.
+
+`python -m cleanrl.tools.trust` adds today's bundled scripts to the list of released ones.
+"""
+
+import codecs
+import hashlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from cleanrl.tools.scripts import bundled_scripts
+
+RELEASED_LIST = Path(__file__).with_name("released_scripts.txt")
+
+
+def checksum(source: bytes) -> str:
+    """The same for a script and for its copy with the line ends or the byte-order mark of Windows."""
+    return hashlib.sha256(source.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")).hexdigest()
+
+
+def released_checksums() -> set[str]:
+    lines = RELEASED_LIST.read_text(encoding="utf-8").splitlines()
+    return {line.split()[0] for line in lines if line.strip() and not line.startswith("#")}
+
+
+def unlisted_scripts() -> dict[str, Path]:
+    """The bundled scripts that the list lacks, by checksum."""
+    released = released_checksums()
+    bundled = {checksum(path.read_bytes()): path for path in bundled_scripts()}
+    return {digest: path for digest, path in bundled.items() if digest not in released}
+
+
+def is_bundled(source: bytes) -> bool:
+    """Whether this is one of our scripts, today's or an earlier release's."""
+    return checksum(source) in {*released_checksums(), *unlisted_scripts()}
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    """Every string in a JSON value, keys included."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for part in value.items() if isinstance(value, dict) else value:
+            yield from texts_in(part)
+
+
+def reasons_to_distrust(source: bytes, flags: dict[str, Any]) -> Iterator[str]:
+    """What opening this run would do beyond running our own code. Its texts are quoted, so they cannot pose as ours."""
+    if not is_bundled(source):
+        yield "its script.py is not a bundled script, and would run as code"
+    env_id = str(flags.get("env_id", ""))
+    if ":" in env_id:
+        yield f"its env_id would import the module {env_id.rpartition(':')[0]!r}"
+    elif not re.fullmatch(r"[\w./-]*", env_id):
+        yield f"its env_id {env_id!r} is not a plain id"
+    # Environments open the files, addresses and modules that their arguments name, such as MuJoCo's xml_file.
+    for text in texts_in(flags.get("env_kwargs")):
+        if not re.fullmatch(r"[\w-]*", text):
+            yield f"its env_kwargs hold {text!r}, which may name a file, an address or code"
+            break
+
+
+def list_bundled_scripts() -> None:
+    lines = [f"{digest}  {path.name}\n" for digest, path in unlisted_scripts().items()]
+    with RELEASED_LIST.open("a", encoding="utf-8", newline="\n") as file:
+        file.writelines(lines)
+    print(f"Added {len(lines)} checksums to {RELEASED_LIST}.")
+
+
+if __name__ == "__main__":
+    list_bundled_scripts()
