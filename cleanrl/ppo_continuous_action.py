@@ -429,9 +429,8 @@ def require(condition: Any, message: str) -> None:
         raise BadInput(message)
 
 
-def require_extra(module: str, extra: str, needed_by: str) -> None:
-    mend = f"pip install {module.replace('_', '-')} (OneFile RL's '{extra}' extra)"
-    require(importlib.util.find_spec(module), f"{needed_by} needs a package that is missing: {mend}")
+def require_package(module: str, package: str, needed_by: str) -> None:
+    require(importlib.util.find_spec(module), f"{needed_by} needs a package that is missing: pip install {package}")
 
 
 def say(message: str) -> None:
@@ -501,8 +500,8 @@ def read_table(path: Path, source: str) -> dict[str, Any]:
     try:
         raw = path.read_bytes()
         text = raw.decode(json.detect_encoding(raw))  # editors on Windows add a BOM, or write UTF-16
-        table = json.loads(text) if path.suffix == ".json" else tomllib.loads(text)
-    except (OSError, ValueError) as error:
+        table = json.loads(text if path.suffix == ".json" else json.dumps(tomllib.loads(text)))
+    except (OSError, ValueError, TypeError) as error:
         raise BadInput(f"{source}: cannot read {path.name} ({error}); check its path and contents") from None
     require(isinstance(table, dict), f"{source}: {path.name} must hold names with their values")
     return table
@@ -601,11 +600,18 @@ def load_env(args: Args) -> gym.Env:
             raise BadInput(f"{source}: there is no module {module}; install it, or run from its folder") from None
     versions = [spec for spec in gym.registry.values() if env_id in (spec.id, spec.id.rpartition("-v")[0])]
     if not versions:
-        raise BadInput(f"{source} is not registered; did you mean {nearest(env_id, gym.registry)}?")
-    if "mujoco" in str(versions[-1].entry_point):
+        suggestion = args.env_id.removesuffix(env_id) + nearest(env_id, gym.registry)
+        raise BadInput(f"{source} is not registered; did you mean {suggestion}?")
+    entry_point = str(versions[-1].entry_point)
+    require("mujoco_py" not in entry_point, f"{source} is no longer in Gymnasium; use {versions[-1].name}-v5")
+    if "mujoco" in entry_point:
         prepare_mujoco(args)
+    limit = args.env_kwargs.get("max_episode_steps", 1)
+    require(isinstance(limit, int) and limit > 0, f"--env-kwargs: max_episode_steps is {limit}; make it a count")
     try:
-        return TidySteps(gym.make(env_id, **{"disable_env_checker": True, **args.env_kwargs}))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*is out of date")  # an older version is usually chosen on purpose
+            return TidySteps(gym.make(env_id, **{"disable_env_checker": True, **args.env_kwargs}))
     except gym.error.DependencyNotInstalled as error:
         raise BadInput(f"{source} needs a package that is missing: {error}") from None
     except TypeError as error:
@@ -616,7 +622,7 @@ def load_env(args: Args) -> gym.Env:
 
 
 def prepare_mujoco(args: Args) -> None:
-    require_extra("mujoco", "mujoco", f"--env-id {args.env_id}")
+    require_package("mujoco", "'gymnasium[mujoco]'", f"--env-id {args.env_id}")
     is_headless = sys.platform == "linux" and not os.environ.get("DISPLAY")
     if is_headless and "MUJOCO_GL" not in os.environ and args.env_kwargs.get("render_mode") == "rgb_array":
         backends = [name.lower() for name in ["OSMesa", "EGL"] if ctypes.util.find_library(name)]
@@ -910,7 +916,7 @@ def with_rendering(args: Args) -> Args:
 
 def require_video(args: Args) -> None:
     """Draw one frame, so that what is missing shows at the start and not at the first evaluation."""
-    require_extra("imageio_ffmpeg", "video", "--capture-video")
+    require_package("imageio_ffmpeg", "imageio-ffmpeg", "--capture-video")
     mend = f"--capture-video: {args.env_id} must take render_mode='rgb_array' and return an image from render()"
     try:
         with contextlib.closing(make_envs(with_rendering(args), evaluation=True)) as envs:
@@ -945,7 +951,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 def write_json(path: Path, contents: dict[str, Any]) -> None:
     with replacing(path) as file:
-        file.write(json.dumps(contents, indent=2, default=str).encode() + b"\n")
+        file.write(json.dumps(contents, indent=2).encode() + b"\n")
 
 
 def load_tensors(path: Path, complaint: str) -> Any:
@@ -1033,7 +1039,7 @@ class Logs:
 
 
 def require_wandb() -> None:
-    require_extra("wandb", "wandb", "--track")
+    require_package("wandb", "wandb", "--track")
     import wandb
 
     try:

@@ -58,7 +58,9 @@ def takes_continuous_actions(script: ModuleType) -> bool:
     refusal = getattr(script, "BadInput", ())
     for continuous in [False, True]:
         try:
-            script.make_envs(script.Args(env_id=tasks.env_id(tasks.Walk), env_kwargs={"continuous": continuous})).close()
+            script.make_envs(
+                script.Args(env_id=tasks.env_id(tasks.Walk), env_kwargs={"continuous": continuous})
+            ).close()
         except refusal as error:  # type: ignore[misc]
             reason = str(error)
         else:
@@ -94,7 +96,9 @@ class Trials:
             return self.settings["learning_starts"] + round(300 * work * self.effort)
         return max(round(2560 * work * self.effort), 512)
 
-    def train(self, name: str, task: type[tasks.Task], work: float, stop_early: bool = False, **env_kwargs: Any) -> Path:
+    def train(
+        self, name: str, task: type[tasks.Task], work: float, stop_early: bool = False, **env_kwargs: Any
+    ) -> Path:
         """Start or continue the run called `name`, and return its folder."""
         run_dir, log = self.folder / name, self.folder / f"{name}.log"
         settings = self.settings | {"seed": self.seed, "total_timesteps": self.steps(work)}

@@ -1,0 +1,39 @@
+"""Faults of the kinds that RL code really has, planted in copies of the scripts to show that they get caught."""
+
+from pathlib import Path
+
+from catalog import BY_NAME
+
+STORE = "true_next_obs(next_obs, info)"
+ON_POLICY = {
+    "wrong sign": ("return -torch.minimum(", "return torch.minimum("),
+    "stores the next observation": ("steps.append((obs,", "steps.append((next_obs,"),
+    "no discounting": ("args.gamma, args.gae_lambda)", "0.0, args.gae_lambda)"),
+    "no bootstrap at a time limit": ("next_values * ~terminated", "next_values * ~(terminated | truncated)"),
+    "bootstraps from the reset": (STORE, "next_obs"),
+    "no done mask": ("next_values * ~terminated", "next_values"),
+    "time limit overrides termination": ("next_values * ~terminated", "next_values * (~terminated | truncated)"),
+    "sum crosses time limits": ("gae_lambda * ~(terminated | truncated)", "gae_lambda * ~terminated"),
+    "unseeded noise": ("noise in run.rng.", "noise in np.random.default_rng()."),
+    "optimizer not saved": (", optimizer=optimizer", ""),
+}
+REPLAY = {
+    "stores the next observation": ("buffer.add(obs,", "buffer.add(next_obs,"),
+    "no bootstrap at a time limit": (f"{STORE}, terminated)", f"{STORE}, terminated | _truncated)"),
+    "bootstraps from the reset": (STORE, "next_obs"),
+    "no done mask": ("next_values * ~terminated", "next_values"),
+    "no target update": ("target_weight.lerp_(weight, tau)", "pass"),
+    "unseeded noise": ("args.batch_size, run.rng,", "args.batch_size, np.random.default_rng(),"),
+    "buffer not saved": (", buffer=buffer", ""),
+}
+
+
+def plant(script_name, fault):
+    """Write a copy of the script with the fault in it, and return its path."""
+    script = BY_NAME[script_name]
+    old, new = (REPLAY if script.has("buffer_size") else ON_POLICY)[fault]
+    source = script.path.read_text()
+    assert source.count(old) == 1
+    path = Path(f"broken_{script_name}.py")
+    path.write_text(source.replace(old, new))
+    return path

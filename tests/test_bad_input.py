@@ -1,0 +1,227 @@
+"""Bad input exits 2 with one line that names the cause and the mend, and leaves nothing behind."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import filelock
+import pytest
+import torch
+from catalog import SCRIPTS, contents, every_script, one_script, scripts_where, scripts_with
+
+
+def refusal(script, capsys, *words, **settings):
+    """The line that the script refuses with."""
+    before = contents("."), sorted(os.listdir())
+    capsys.readouterr()
+    assert script.module.main([*script.flags(**settings), *words]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert (contents("."), sorted(os.listdir())) == before
+    return line
+
+
+@every_script
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("--env-id CartPol-v1", "did you mean CartPole-v1?"),
+        ("--env-id cartpole-v1", "did you mean CartPole-v1?"),
+        ("--env-id Hopper-v9", "did you mean Hopper-v5?"),
+        ("--env-id=", "is not registered"),
+        ("--env-id Hopper-v3", "--env-id Hopper-v3"),
+        ("--env-id absent.module:Thing-v0", "there is no module absent.module"),
+        ("--env-id envs/mine.py:Thing-v0", "write module:Id-v0"),
+        ("--env-id probes:Lose-v0", "did you mean probes:Loose-v0?"),
+        ("--num-envs 0", "--num-envs 0: input should be greater than 0"),
+        ("--num-envs 2.5", "--num-envs 2.5: input should be a valid integer"),
+        ("--num-envs", "--num-envs is not a switch"),
+        ("--no-seed", "--seed is not a switch"),
+        ("--gamma 1.5", "--gamma 1.5: input should be less than or equal to 1"),
+        ("--gamma 0,99", "--gamma 0,99: input should be a valid number"),
+        ("--gamma nan", "--gamma nan: input should be a finite number"),
+        ("--stop-return inf", "--stop-return inf: input should be a finite number"),
+        ("--gama 0.9", "did you mean --gamma?"),
+        ("--seed -1", "--seed -1"),
+        ("--seed 1e12", "choose one below"),
+        ("--track maybe", "--track maybe: input should be a valid boolean"),
+        ("--eval-episodes 0", "--eval-episodes 0"),
+        ("--checkpoint-minutes -1", "--checkpoint-minutes -1"),
+        ("--stop-patience 3", "set --eval-frequency"),
+        ("stray", "'stray' belongs to no flag"),
+        ("--device cuda:99", "--device cuda:99 is not on this machine; choose auto, cpu"),
+        ("--device tpu", "--device tpu"),
+        ("--env-kwargs {size:3}", "--env-kwargs {size:3}: input should be a valid JSON object"),
+        ("--env-kwargs [1]", "JSON object"),
+        ('--env-kwargs {"colour":1}', "takes no argument 'colour'"),
+        ('--env-kwargs {"max_episode_steps":0}', "max_episode_steps"),
+        ("--config absent.toml", "--config absent.toml: cannot read"),
+        ("--init-from absent.pt", "absent.pt is missing or damaged"),
+        ("--run-dir None --resume", "--resume needs --run-dir"),
+        ("--run-dir=", "--run-dir is empty"),
+        ("--total-timesteps 100", "nothing would be learned"),
+        ("--capture-video", "must take render_mode='rgb_array'"),
+    ],
+)
+def test_flags(script, words, expected, capsys):
+    assert expected in refusal(script, capsys, *words.split())
+
+
+@scripts_with("learning_rate")
+@pytest.mark.parametrize("value", ["nan", "0", "-1e-3"])
+def test_learning_rates(script, value, capsys):
+    assert f"--learning-rate {value}: " in refusal(script, capsys, "--learning-rate", value)
+
+
+@scripts_with("num_minibatches")
+def test_more_minibatches_than_samples(script, capsys):
+    assert "--num-minibatches 129 exceeds one rollout" in refusal(script, capsys, num_minibatches=129)
+
+
+@scripts_with("buffer_size")
+def test_a_buffer_beyond_any_memory(script, capsys):
+    assert "does not fit in memory" in refusal(script, capsys, buffer_size=10**15)
+
+
+@every_script
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("a.toml", "gamma: 0.9", "cannot read a.toml"),
+        ("a.toml", "gama = 0.9", "--config a.toml: --gama is not a flag; did you mean --gamma?"),
+        ("a.toml", "gamma = 2", "--config a.toml: --gamma 2"),
+        ("a.toml", "num_envs = true", "--num-envs is not a switch"),
+        ("a.toml", "[env_kwargs]\nstart = 2020-01-01", "date"),
+        ("a.json", "{", "cannot read a.json"),
+        ("a.json", "[]", "must hold names with their values"),
+    ],
+)
+def test_configs(script, name, text, expected, capsys):
+    Path(name).write_text(text)
+    assert expected in refusal(script, capsys, config=name)
+
+
+@every_script
+def test_another_scripts_actions(script, capsys):
+    line = refusal(script, capsys, env="CartPole-v1" if script.continuous else "Pendulum-v1")
+    (named,) = [other for other in SCRIPTS if f" {other.path.name}" in line]
+    assert named.continuous != script.continuous
+
+
+@every_script
+@pytest.mark.parametrize("actions", ["integers", "multi"])
+def test_actions_that_no_script_takes(script, actions, capsys):
+    assert "this script needs" in refusal(script, capsys, env="probes:Shapes-v0", kwargs={"actions": actions})
+
+
+@every_script
+def test_observations_of_no_fixed_size(script, capsys):
+    kwargs = {"observations": "text", "actions": "unit" if script.continuous else "discrete"}
+    assert "no fixed size" in refusal(script, capsys, env="probes:Shapes-v0", kwargs=kwargs)
+
+
+@scripts_where(lambda script: hasattr(script.module, "squashed_gaussian"))
+@pytest.mark.parametrize("actions", ["unbounded", "largest"])
+def test_unbounded_actions_for_a_squashed_policy(script, actions, capsys):
+    assert "use ppo_continuous_action.py" in refusal(
+        script, capsys, env="probes:Shapes-v0", kwargs={"actions": actions}
+    )
+
+
+@every_script
+@pytest.mark.parametrize(
+    ("module", "settings", "mend"),
+    [
+        ("wandb", {"track": True}, "pip install wandb"),
+        ("imageio_ffmpeg", {"capture_video": True}, "pip install imageio-ffmpeg"),
+        ("mujoco", {"env": "Hopper-v5"}, "gymnasium[mujoco]"),
+    ],
+)
+def test_a_missing_extra(script, module, settings, mend, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    assert mend in refusal(script, capsys, **settings)
+
+
+@one_script
+def test_a_missing_package_that_gymnasium_notices(script, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pygame", None)
+    assert "pip install" in refusal(script, capsys, env="CartPole-v1", capture_video=True)
+
+
+@one_script
+def test_a_missing_import_in_the_users_module_keeps_its_traceback(script):
+    Path("needy.py").write_text("import a_package_of_theirs")
+    with pytest.raises(ModuleNotFoundError, match="a_package_of_theirs"):
+        script.main("needy:Thing-v0")
+
+
+@every_script
+def test_compile_with_no_compiler(script, capsys, monkeypatch):
+    monkeypatch.setenv("CXX", "absent-compiler")
+    assert "pass --no-compile" in refusal(script, capsys, compile=True)
+
+
+@every_script
+def test_a_folder_that_holds_a_run(script, capsys):
+    script.train()
+    assert "add --resume" in refusal(script, capsys)
+    assert "--gamma 0.5: the run in run has 0.9" in refusal(script, capsys, resume=True, gamma=0.5)
+    assert "--seed 2" in refusal(script, capsys, resume=True, seed=2, total_timesteps=512)
+    assert "--total-timesteps 255" in refusal(script, capsys, resume=True, total_timesteps=255)
+    for other in SCRIPTS:
+        if other is not script:
+            assert f"holds a run of {script.path.name}" in refusal(other, capsys, resume=True)
+    meta = json.loads(Path("run/meta.json").read_text())
+    Path("run/meta.json").write_text(json.dumps(meta | {"format": 99}))
+    assert "format 99" in refusal(script, capsys, resume=True)
+
+
+@every_script
+def test_a_folder_that_is_in_use(script, capsys):
+    with filelock.FileLock("run/.lock"):
+        assert "in use by another process" in refusal(script, capsys, resume=True)
+
+
+@every_script
+@pytest.mark.parametrize("name", ["run", "run/model.pt", "run/script.py"])
+def test_somebody_elses_files(script, name, capsys):
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_text("precious")
+    assert "--run-dir run" in refusal(script, capsys)
+    assert "--run-dir run" in refusal(script, capsys, resume=True)
+
+
+class Trap:
+    def __reduce__(self):
+        return Path.touch, (Path("code ran"),)
+
+
+@every_script
+def test_weights_that_do_not_fit(script, capsys):
+    torch.save({"weight": torch.zeros(3)}, "other.pt")
+    assert "fits another agent" in refusal(script, capsys, init_from="other.pt")
+    torch.save(Trap(), "trap.pt")
+    assert "damaged" in refusal(script, capsys, init_from="trap.pt")
+
+
+@every_script
+def test_a_damaged_or_foreign_checkpoint(script, capsys):
+    foreign = (script.train(run_dir="other") / "checkpoint.pt").read_bytes()
+    path = script.train() / "checkpoint.pt"
+    good = path.read_bytes()
+    weight = max(torch.load("run/model.pt").values(), key=torch.numel).numpy().tobytes()
+    flipped = good.replace(weight, bytes([weight[0] ^ 1]) + weight[1:])
+    torch.save(Trap(), path)
+    damaged = [path.read_bytes(), b"", good[: len(good) // 2], flipped]
+    for data, expected in [*[(data, "is damaged") for data in damaged], (foreign, "belongs to another run")]:
+        path.write_bytes(data)
+        assert expected in refusal(script, capsys, resume=True, total_timesteps=512)
+    path.write_bytes(good)
+    assert script.main(resume=True, total_timesteps=512) == 0
+
+
+@one_script
+def test_a_real_process_prints_nothing_but_the_line(script):
+    process = script.launch(["--env-id", "HalfCheetah-v4"])
+    output, errors = process.communicate()
+    assert (process.returncode, output, len(errors.splitlines()), os.listdir()) == (2, "", 1, [])

@@ -1,0 +1,73 @@
+"""The compiled update against the eager one, and how a run chooses between them."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from catalog import Script, checkpoint, every_script, one_script
+
+from cleanrl.tools.check.trials import history
+from cleanrl.tools.run_folder import open_run
+from cleanrl.tools.scripts import load_script
+
+
+def change_in_weights(script, run):
+    agent, args = script.load(run)
+    torch.manual_seed(args.seed)
+    start = script.module.Agent(args, script.module.make_envs(args))
+    return torch.nn.utils.parameters_to_vector(agent.parameters()) - torch.nn.utils.parameters_to_vector(
+        start.parameters()
+    )
+
+
+@every_script
+def test_compiled_updates_match_eager_ones(script):
+    torch.compiler.reset()
+    graphs = torch._dynamo.utils.counters["stats"]
+    graphs.clear()
+    env_id = "Hopper-v5" if script.continuous else "CartPole-v1"
+    settings = {"total_timesteps": 216 if script.has("buffer_size") else 256}
+    eager, compiled = [
+        script.train(env_id, compile=choice, run_dir=str(choice), **settings) for choice in [False, True]
+    ]
+    assert 1 <= graphs["unique_graphs"] <= 2  # it did compile, and annealing did not make it compile again
+    expected, actual = change_in_weights(script, eager), change_in_weights(script, compiled)
+    assert 0 < (actual - expected).norm() < 0.005 * expected.norm()
+    for eager_row, compiled_row in zip(history(eager), history(compiled), strict=True):
+        assert compiled_row == pytest.approx(eager_row, rel=5e-3, abs=1e-4)
+
+
+@every_script
+def test_bf16_steps_the_same_way_and_keeps_float32_weights(script):
+    settings = {"total_timesteps": 216 if script.has("buffer_size") else 128}
+    full, half = [script.train(bf16=choice, run_dir=str(choice), **settings) for choice in [False, True]]
+    assert 0.9 < torch.cosine_similarity(change_in_weights(script, full), change_in_weights(script, half), dim=0) < 1
+    assert torch.bfloat16 not in {weight.dtype for weight in checkpoint(half)["pieces"]["agent"].values()}
+
+
+@every_script
+def test_the_choice_follows_from_the_flags(script, capsys, monkeypatch):
+    def chosen(**flags):
+        return script.module.choose_to_compile(script.module.Args(**flags))
+
+    assert [chosen(), chosen(compile=False)] == [True, False]
+    assert [chosen(total_timesteps=20_000), chosen(total_timesteps=20_000, compile=True)] == [False, True]
+    monkeypatch.setenv("CXX", "absent-compiler")
+    monkeypatch.setattr(script.module, "COMPILE_FROM_STEPS", 1)
+    assert open_run(script.train(compile=None)).args["compile"] is False
+    assert "No C++ compiler" in capsys.readouterr().out
+
+
+@one_script
+def test_an_edit_that_cannot_compile_runs_eagerly_unless_compiling_was_asked_for(script, capsys):
+    source = script.path.read_text().replace("COMPILE_FROM_STEPS = ", "COMPILE_FROM_STEPS = 0 * ")
+    Path("edited.py").write_text(
+        source.replace("    entropy = entropies.mean()\n", "    print(entropy := entropies.mean())\n")
+    )
+    edited = Script(load_script("edited.py"))
+    run = edited.train(compile=None)
+    assert "runs eagerly" in capsys.readouterr().out
+    assert open_run(run).args["compile"] is False
+    assert history(run) == history(script.train(run_dir="eager"))
+    with pytest.raises(Exception, match="--no-compile"):
+        edited.main(compile=True, run_dir="forced")

@@ -1,0 +1,139 @@
+"""Flags, however they are typed or saved, and the names that CleanRL's users know."""
+
+import dataclasses
+import inspect
+import json
+from pathlib import Path
+
+import pytest
+from catalog import BY_NAME, TESTS, checkpoint, every_script, one_script, scripts_where
+
+from cleanrl.tools.check.trials import first_difference, history
+from cleanrl.tools.run_folder import open_run
+
+# The flags, defaults and tags of CleanRL's scripts of the same names.
+CLEANRL = json.loads((TESTS / "cleanrl_interface.json").read_text())
+cleanrl_scripts = scripts_where(lambda script: script.name in CLEANRL)
+
+
+def parse(script, *words):
+    return script.module.resolve_args(list(words))[0]
+
+
+@cleanrl_scripts
+def test_cleanrls_flags_and_defaults(script):
+    expected = CLEANRL[script.name]["flags"] | {"save_model": True}
+    expected["env_id"] = expected["env_id"].replace("-v4", "-v5")
+    defaults = dataclasses.asdict(parse(script))
+    assert {name: defaults[name] for name in expected} == expected
+    typed = [word for name, value in expected.items() for word in [f"--{name}", str(value)]]
+    assert dataclasses.asdict(parse(script, *typed)) == defaults
+
+
+@cleanrl_scripts
+def test_cleanrls_tags(script):
+    tags = {tag for row in open_run(script.train(total_timesteps=384)).metrics() for tag in row}
+    assert tags >= set(CLEANRL[script.name]["tags"])
+
+
+@every_script
+def test_the_flags_of_the_bookkeeping_are_the_same_everywhere(script):
+    def run_flags(script):
+        lines = inspect.getsource(script.module.Args).partition("\n    seed:")[2].splitlines()
+        return [line for line in lines if "eval_frequency" not in line]
+
+    assert len(run_flags(script)) > 20
+    assert run_flags(script) == run_flags(BY_NAME["ppo"])
+
+
+@every_script
+def test_help_explains_every_flag(script, capsys):
+    with pytest.raises(SystemExit) as stop:
+        script.module.main(["--help"])
+    text = capsys.readouterr().out
+    assert stop.value.code == 0
+    assert "a JSON object" in text
+    assert all(script.module.flag(field.name) in text for field in dataclasses.fields(script.module.Args))
+
+
+@every_script
+@pytest.mark.parametrize(
+    ("words", "name", "value"),
+    [
+        ("--no_cuda", "cuda", False),
+        ("--no-cuda", "cuda", False),
+        ("--cuda False", "cuda", False),
+        ("--track true --seed 2", "track", True),
+        ("--track --seed 2", "track", True),
+        ("--no-compile", "compile", False),
+        ("--compile", "compile", True),
+        ("--gamma=3e-1", "gamma", 0.3),
+        ("--total-timesteps 1e6", "total_timesteps", 1_000_000),
+        ("--total_timesteps 1_000_000", "total_timesteps", 1_000_000),
+        ("--seed 3 --seed 0", "seed", 0),
+        ("--stop-return -100", "stop_return", -100.0),
+        ("--stop-return None", "stop_return", None),
+        ("--exp-name 007", "exp_name", "007"),
+        ('--env-kwargs={"a":"b=c"}', "env_kwargs", {"a": "b=c"}),
+    ],
+)
+def test_spellings(script, words, name, value):
+    parsed = getattr(parse(script, *words.split()), name)
+    assert (parsed, type(parsed)) == (value, type(value))
+
+
+@every_script
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("separator", ["-", "_"])
+def test_configs(script, encoding, newline, separator):
+    lines = [
+        "# é",
+        f"total{separator}timesteps = 1e6",
+        "gamma = 1",
+        "seed = 5",
+        f"[env{separator}kwargs]",
+        "g-force = 2",
+    ]
+    Path("tuned.toml").write_bytes(newline.join(lines).encode(encoding))
+    args = parse(script, "--seed", "6", "--config", "tuned.toml")
+    assert (args.total_timesteps, args.gamma, args.seed, args.env_kwargs) == (1_000_000, 1, 6, {"g-force": 2})
+    assert type(args.total_timesteps) is int
+
+
+@every_script
+def test_a_runs_args_repeat_it_in_a_new_folder(script):
+    original = script.train(seed=7, resume=True)
+    assert script.module.main(["--config", "run/args.json"]) == 0
+    (repeat,) = Path("runs").iterdir()
+    assert first_difference(original, repeat) is None
+
+
+def another_value(value):
+    if isinstance(value, bool):
+        return not value
+    return value + 4 if isinstance(value, int) else (value / 2 or 0.01)
+
+
+@every_script
+def test_every_flag_of_the_algorithm_changes_the_run(script):
+    def outcome(run):
+        return history(run), [weight.tolist() for weight in checkpoint(run)["pieces"]["agent"].values()]
+
+    # A buffer that fills up, and a fall of epsilon that ends, within this short run.
+    base = script.only_known(buffer_size=100, exploration_fraction=0.9, max_grad_norm=0.01, clip_coef=0.02)
+    run = script.train(**base)
+    saved, reference = open_run(run).args, outcome(run)
+    names = list(saved)
+    for name in [*names[names.index("total_timesteps") + 1 : names.index("seed") + 1], "bf16"]:
+        value = 1e-9 if saved[name] is None else another_value(saved[name])
+        assert outcome(script.train(run_dir=name, **base | {name: value})) != reference, name
+
+
+@one_script
+def test_threads_and_determinism_reach_torch(script):
+    torch = script.module.torch
+    script.train(num_threads=2, torch_deterministic=False, run_dir="loose")
+    assert (torch.get_num_threads(), torch.backends.cudnn.deterministic) == (2, False)
+    script.train()
+    assert (torch.get_num_threads(), torch.backends.cudnn.deterministic) == (1, True)

@@ -1,0 +1,120 @@
+"""From the same weights and data, our updates arrive where Stable-Baselines3's do."""
+
+import numpy as np
+import pytest
+import stable_baselines3 as sb3
+import torch
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.type_aliases import ReplayBufferSamples
+from torch.testing import assert_close
+
+from cleanrl import dqn, ppo, ppo_continuous_action
+from cleanrl import sac_continuous_action as sac
+
+
+def pair_up(ours, theirs):
+    """Give our weights their values. Returns a check that the two are equal again, and have moved."""
+    pairs = list(zip(ours, theirs, strict=True))
+    for our_weight, their_weight in pairs:
+        our_weight.data.copy_(their_weight.data.view_as(our_weight))
+    start = [weight.detach().clone() for weight, _ in pairs]
+
+    def check():
+        for (our_weight, their_weight), before in zip(pairs, start, strict=True):
+            assert not torch.equal(our_weight, before)
+            assert_close(our_weight, their_weight.view_as(our_weight), atol=2e-5, rtol=0)
+
+    return check
+
+
+def weights(*modules):
+    return [weight for module in modules for weight in module.parameters()]
+
+
+def serve(model, actions, obs_size):
+    """Make the model's buffer always return one random batch, which is returned in our form."""
+    obs, next_obs = torch.randn(2, len(actions), obs_size)
+    rewards, terminated = torch.rand(len(actions)) / 4, torch.rand(len(actions)) < 0.3
+    columns = obs, actions.reshape(len(actions), -1), next_obs, terminated[:, None].float(), rewards[:, None]
+    model.replay_buffer.sample = lambda *_, **__: ReplayBufferSamples(*columns)
+    model.set_logger(Logger(None, []))
+    return dqn.Transitions(obs, actions, rewards, next_obs, terminated)
+
+
+def test_gae():
+    torch.manual_seed(0)
+    rewards, values, ended = torch.randn(20, 3), torch.randn(21, 3), torch.rand(20, 3) < 0.2
+    envs = ppo.make_envs(ppo.Args())
+    buffer = RolloutBuffer(20, envs.single_observation_space, envs.single_action_space, "cpu", 0.8, 0.9, n_envs=3)
+    buffer.rewards[:], buffer.values[:], buffer.episode_starts[1:] = rewards, values[:-1], ended[:-1]
+    buffer.compute_returns_and_advantage(values[-1], ended[-1].numpy())
+    ours = ppo.gae(rewards, values[:-1], values[1:], ended, torch.zeros_like(ended), 0.9, 0.8)
+    assert_close(ours, torch.tensor(buffer.advantages))
+
+
+@pytest.mark.parametrize(("script", "env_id"), [(ppo, "CartPole-v1"), (ppo_continuous_action, "Hopper-v5")])
+def test_ppo_updates(script, env_id):
+    # Theirs has no factor of a half in the value loss, and clips values in another way.
+    settings = {"n_steps": 64, "n_epochs": 8, "ent_coef": 0.01, "vf_coef": 0.25, "learning_rate": 3e-3}
+    model = sb3.PPO("MlpPolicy", env_id, seed=0, device="cpu", **settings)
+    _, callback = model._setup_learn(64)
+    model.collect_rollouts(model.env, callback, model.rollout_buffer, 64)
+    data, policy = next(model.rollout_buffer.get()), model.policy
+
+    args = script.Args(env_id=env_id, ent_coef=0.01, clip_vloss=False)
+    args.norm_obs = False
+    agent = script.Agent(args, script.make_envs(args))
+    networks = policy.mlp_extractor.policy_net, policy.action_net, policy.mlp_extractor.value_net, policy.value_net
+    check = pair_up(agent.parameters(), [*policy.parameters(recurse=False), *weights(*networks)])
+    actions = data.actions.long().flatten() if script is ppo else data.actions
+    obs = data.observations.float()
+    batch = script.Batch(obs, actions, data.old_log_prob, data.old_values, data.advantages, data.returns)
+    optimizer = script.Adam(agent.parameters(), 3e-3, eps=1e-5)
+    for _ in range(8):
+        script.ppo_update(agent, optimizer, batch, torch.tensor(0.2), args)
+    model.train()
+    assert model.logger.name_to_value["train/clip_fraction"] > 0
+    check()
+
+
+def test_dqn_updates(monkeypatch):
+    monkeypatch.setattr(torch.nn.functional, "smooth_l1_loss", torch.nn.functional.mse_loss)  # theirs is Huber's
+    settings = {"learning_rate": 1e-3, "max_grad_norm": np.inf, "policy_kwargs": {"net_arch": [120, 84]}}
+    model = sb3.DQN("MlpPolicy", "CartPole-v1", seed=0, device="cpu", **settings)
+    agent = dqn.Agent(dqn.Args(), dqn.make_envs(dqn.Args()))
+    check = pair_up(agent.q_network.parameters(), model.q_net.parameters())
+    pair_up(agent.target_network.parameters(), model.q_net_target.parameters())
+    batch, optimizer = serve(model, torch.randint(2, [32]), 4), dqn.Adam(agent.q_network.parameters(), 1e-3)
+    for _ in range(5):
+        dqn.dqn_update(agent, optimizer, batch, 0.99)
+    model.train(5)
+    check()
+
+
+def test_sac_updates(monkeypatch):
+    model = sb3.SAC("MlpPolicy", "Pendulum-v1", seed=0, device="cpu", ent_coef=0.2, tau=0.1, buffer_size=1)
+    args = sac.Args(env_id="Pendulum-v1")
+    agent, temperature = sac.Agent(args, sac.make_envs(args)), sac.Temperature(0.2)
+    # Theirs has a head each for the mean and the log standard deviation, and does not squash the second.
+    actor = model.actor
+    heads = torch.nn.Linear(256, 2)
+    heads.load_state_dict({k: torch.cat([v, actor.log_std.state_dict()[k]]) for k, v in actor.mu.state_dict().items()})
+    actor.log_std.register_forward_hook(lambda module, inputs, spread: -1.5 + 3.5 * spread.tanh())
+    pair_up(agent.actor[-1].parameters(), heads.parameters())
+    check = pair_up(
+        weights(agent.actor[:-1], agent.critics, agent.target_critics),
+        weights(actor.latent_pi, model.critic, model.critic_target),
+    )
+    batch, noise = serve(model, torch.rand(32, 1) * 2 - 1, 3), torch.randn(32, 1)
+    monkeypatch.setattr(torch.distributions.Normal, "rsample", lambda normal: normal.loc + normal.scale * noise)
+    # Their critic loss is half of ours, which Adam cancels if its epsilon is halved too.
+    model.critic.optimizer.param_groups[0]["eps"] = 0.5e-5
+    actor.optimizer.param_groups[0]["eps"] = 1e-5
+    optimizers = [sac.Adam(part.parameters(), 3e-4, eps=1e-5) for part in [agent.critics, agent.actor]]
+    for _ in range(3):
+        sac.sac_critic_update(agent, temperature, optimizers[0], batch, noise, 0.99)
+        sac.sac_actor_update(agent, temperature, optimizers[1], None, batch.obs, noise)
+        sac.move_towards(agent.target_critics, agent.critics, 0.1)
+    model.train(3)
+    check()

@@ -1,0 +1,172 @@
+"""Real processes are really killed, and end where a run that was left alone does, bit for bit."""
+
+import errno
+import io
+import os
+import resource
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import probes
+import pytest
+import torch
+from catalog import BY_NAME, Script, checkpoint, every_script, logged, one_script, result
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.testing import assert_close
+
+from cleanrl.tools.check.trials import first_difference
+from cleanrl.tools.scripts import load_script
+
+DOOMED = "probes:Doomed-v0"
+
+
+def assert_same_run(one, other):
+    assert first_difference(one, other) is None
+    assert_close(checkpoint(one)["pieces"], checkpoint(other)["pieces"], rtol=0, atol=0)
+    assert result(one) | {"wall_seconds": 0} == result(other) | {"wall_seconds": 0}
+    if (one / "best.pt").exists():
+        assert_close(torch.load(one / "best.pt"), torch.load(other / "best.pt"), rtol=0, atol=0)
+    events = EventAccumulator(str(other), size_guidance={"scalars": 0}).Reload().Scalars("charts/episodic_return")
+    assert [event.value for event in events] == pytest.approx(logged(one, "charts/episodic_return"))
+
+
+def kill(script, flags, number, step):
+    """Run until an environment has taken `step` steps, when the whole process group gets the signal."""
+    process = script.launch(flags, {"DOOM": f"{number},{step}"})
+    output, errors = process.communicate(timeout=600)
+    assert process.returncode == (-number if number == signal.SIGKILL else 128 + number), errors
+    assert "Traceback" not in errors
+    assert "episodes restart" not in output
+    assert not Path("run/result.json").exists()
+    return checkpoint(Path("run"))["global_step"]
+
+
+@every_script
+@pytest.mark.parametrize("compile", [False, True], ids=["eager", "compiled"])
+def test_resuming_after_each_kind_of_kill(script, compile):
+    # Hopper's contacts show up a state that is restored only nearly; HalfCheetah would hide it.
+    task = (DOOMED, {"inner": "Hopper-v5" if script.continuous else "CartPole-v1", "max_episode_steps": 25})
+    settings = {
+        "total_timesteps": 1280,
+        "eval_frequency": 300,
+        "compile": compile,
+        **script.only_known(buffer_size=500),
+    }
+    whole = script.train(*task, run_dir="whole", **settings)
+
+    # Ctrl-C and SIGTERM save. SIGKILL comes long after the last checkpoint, so logs and best.pt must be cut back.
+    saved_at = kill(script, script.flags(*task, resume=True, **settings), signal.SIGINT, 70)
+    assert saved_at >= 4 * 70
+    again = ["--run-dir", "run", "--resume"]
+    assert kill(script, again, signal.SIGTERM, 90) > saved_at
+    saved_at = checkpoint(Path("run"))["global_step"]
+    assert kill(script, again, signal.SIGKILL, 130) == saved_at
+    assert script.module.main(again) == 0
+    assert_same_run(whole, Path("run"))
+
+
+@every_script
+def test_a_kill_from_outside_while_checkpoints_are_being_written(script):
+    settings = {"total_timesteps": 640 if script.has("buffer_size") else 5120, "resume": True}
+    whole = script.train(run_dir="whole", **settings)
+    process = script.launch(script.flags(checkpoint_minutes=1e-9, **settings))
+    while not (Path("run/checkpoint.pt").exists() and Path("run/checkpoint.pt.partial").exists()):
+        assert process.poll() is None
+        time.sleep(0.0005)
+    process.send_signal(signal.SIGSTOP)
+    assert script.main(**settings) == 2  # the folder is in use for as long as the process lives
+    process.kill()
+    process.communicate()
+    assert_same_run(whole, script.train(**settings))
+    assert not list(Path("run").glob("*.partial"))
+
+
+@one_script
+def test_ctrl_c_saves_with_a_users_module_in_worker_processes(script):
+    shutil.copy(probes.__file__, "my_envs.py")
+    flags = script.flags("my_envs:Doomed-v0", {"inner": "CartPole-v1"}, num_envs=2, async_envs=True, resume=True)
+    process = script.launch(flags, {"PYTHONPATH": "", "DOOM": f"{signal.SIGINT},50"})
+    assert "Traceback" not in process.communicate(timeout=600)[1]
+    assert (process.returncode, checkpoint(Path("run"))["global_step"]) == (130, 128)
+    process = script.launch(flags, {"PYTHONPATH": ""})
+    assert "episodes restart" not in process.communicate(timeout=600)[0]
+    assert_same_run(script.train("CartPole-v1", num_envs=2, run_dir="whole"), Path("run"))
+
+
+@pytest.mark.parametrize("env_id", ["Ant-v5", "Hopper-v4", "LunarLanderContinuous-v3", "Pendulum-v1"])
+def test_an_extended_run_goes_on_in_mid_episode(env_id, capsys):
+    script, settings = BY_NAME["ppo_continuous_action"], {"num_envs": 1, "num_steps": 250, "anneal_lr": False}
+    task = (env_id, {"max_episode_steps": 150})
+    whole = script.train(*task, total_timesteps=500, run_dir="whole", **settings)
+    script.train(*task, total_timesteps=250, **settings)
+    assert_same_run(whole, script.train(*task, total_timesteps=500, resume=True, **settings))
+    assert "episodes restart" not in capsys.readouterr().out
+    assert not Path("MUJOCO_LOG.TXT").exists()
+
+
+@every_script
+def test_hidden_randomness_restarts_episodes_and_says_so(script, capsys, monkeypatch):
+    before = checkpoint(script.train(probes.Hidden))["pieces"]
+    restored, start = {}, script.module.Run.start
+
+    def noting(run, envs, **pieces):
+        obs = start(run, envs, **pieces)
+        assert_close({name: piece.state_dict() for name, piece in pieces.items()}, before, rtol=0, atol=0)
+        restored["step"] = run.global_step
+        return obs
+
+    monkeypatch.setattr(script.module.Run, "start", noting)
+    run = script.train(probes.Hidden, resume=True, total_timesteps=384)
+    assert capsys.readouterr().out.count("episodes restart") == 1
+    assert (restored["step"], result(run)["global_step"]) == (256, 384)
+
+
+@every_script
+def test_a_full_disk_leaves_the_earlier_checkpoint(script, capsys, monkeypatch):
+    good = (script.train() / "checkpoint.pt").read_bytes()
+    path_open = Path.open
+
+    class FullDisk(io.FileIO):
+        def write(self, data):
+            if self.tell() > 5000:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            return super().write(data)
+
+    def opening(path, *mode, **options):
+        return FullDisk(path, "w") if path.name == "checkpoint.pt.partial" else path_open(path, *mode, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", opening)
+        assert script.main(resume=True, total_timesteps=384) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "No space left on device" in line
+    assert Path("run/checkpoint.pt").read_bytes() == good
+    assert not list(Path("run").glob("*.partial"))
+    assert result(script.train(resume=True, total_timesteps=384))["global_step"] == 384
+
+
+@one_script
+def test_a_log_that_outgrows_its_quota(script):
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
+
+    flags = script.flags(probes.Constant, {"length": 1}, total_timesteps=2560, checkpoint_minutes=1e-9)
+    process = script.launch(flags, preexec_fn=limit_files)
+    (line,) = process.communicate()[1].splitlines()
+    assert process.returncode == 1
+    assert "File too large" in line
+    assert checkpoint(Path("run"))["global_step"] > 0
+    assert script.module.main([*flags, "--resume"]) == 0
+    assert len(logged(Path("run"), "charts/episodic_return")) == 2560
+
+
+@one_script
+def test_an_edit_between_two_parts_of_a_run_is_announced_and_both_texts_are_kept(script, capsys):
+    script.train()
+    Path(script.path.name).write_text(script.path.read_text() + "# edited\n")
+    Script(load_script(script.path.name)).train(resume=True, total_timesteps=384)
+    assert "The script has changed" in capsys.readouterr().out
+    assert Path("run/script-before-256.py").read_text() == script.path.read_text()
+    assert Path("run/script.py").read_text().endswith("# edited\n")

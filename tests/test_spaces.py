@@ -1,0 +1,84 @@
+"""Any space that an algorithm can take works, and any other is refused with the name of a script that can."""
+
+import numpy as np
+import probes
+import pytest
+import torch
+from catalog import BY_NAME, every_script, logged, result, scripts_where, scripts_with
+
+from cleanrl.tools.check.trials import first_difference
+
+SHAPES = "probes:Shapes-v0"
+continuous_scripts = scripts_where(lambda script: script.continuous)
+
+
+def actions_taken(script, actions, **settings):
+    probes.Shapes.seen.clear()
+    script.train(SHAPES, {"actions": actions}, **settings)
+    return np.array(probes.Shapes.seen)
+
+
+@every_script
+@pytest.mark.parametrize("observations", ["discrete", "tuple", "nested", "float64", "scalar", "image"])
+def test_observation_spaces(script, observations):
+    run = script.train(SHAPES, {"observations": observations, "actions": "uneven" if script.continuous else "discrete"})
+    assert result(run)["eval_returns"] == [4]
+
+
+@every_script
+def test_discrete_observations_become_one_hot(script):
+    env = script.module.FlatObservations(probes.Shapes(observations="discrete"))
+    assert [env.observation(value).tolist() for value in [-1, 0, 1]] == np.eye(3).tolist()
+
+
+@scripts_where(lambda script: not script.continuous)
+@pytest.mark.parametrize(("actions", "expected"), [("discrete", {-1, 0, 1}), ("single", {0})])
+def test_every_discrete_action_is_reached_and_no_other(script, actions, expected):
+    assert set(actions_taken(script, actions)) == expected
+
+
+@continuous_scripts
+@pytest.mark.parametrize("actions", ["uneven", "float64", "matrix", "scalar"])
+def test_actions_span_each_dimension_and_stay_inside(script, actions):
+    space, taken = probes.ACTION_SPACES[actions], actions_taken(script, actions)
+    positions = (taken - space.low) / (space.high - space.low)
+    assert (positions.min(0) < 0.05).all()
+    assert (positions.max(0) > 0.95).all()
+    assert positions.mean(0) == pytest.approx(0.5, abs=0.12)
+
+
+@continuous_scripts
+@pytest.mark.parametrize("actions", ["uneven", "float64"])
+def test_the_ends_of_the_policys_range_are_the_bounds(script, actions):
+    space = probes.ACTION_SPACES[actions]
+    rescale, ends = script.module.Rescale(space), np.float32([[-1, -1], [1, 1], [-7, -7], [7, 7]])
+    for scaled in [rescale(torch.tensor(ends)).numpy(), script.module.on_arrays(rescale)(ends)]:
+        assert all(space.contains(action) for action in scaled)
+        assert scaled == pytest.approx(np.array([space.low, space.high] * 2))
+
+
+@pytest.mark.parametrize(("actions", "lowest"), [("unbounded", 0), ("largest", -3)])
+def test_a_gaussian_policy_takes_unbounded_actions_at_their_own_scale(actions, lowest):
+    taken = actions_taken(BY_NAME["ppo_continuous_action"], actions)
+    assert taken[:, 0].std() == pytest.approx(1, abs=0.2)
+    assert taken[:, -1].min() == pytest.approx(lowest, abs=0.8)
+
+
+@scripts_with("autotune")
+def test_the_temperature_does_not_depend_on_the_size_of_the_actions(script):
+    runs = [script.train(SHAPES, {"actions": size}, run_dir=size, total_timesteps=400) for size in ["narrow", "unit"]]
+    narrow, unit = [logged(run, "losses/alpha") for run in runs]
+    assert narrow == pytest.approx(unit, rel=1e-3)
+    assert unit[-1] < unit[0] < 0.2
+
+
+@every_script
+def test_a_loosely_written_environment_repeats_and_resumes(script, capsys):
+    task = ("probes:Loose-v0", {"continuous": script.continuous})
+    steady = script.only_known(anneal_lr=False, exploration_fraction=0)
+    whole = script.train(*task, total_timesteps=512, run_dir="whole", **steady)
+    script.train(*task, **steady)
+    extended = script.train(*task, total_timesteps=512, resume=True, **steady)
+    assert "episodes restart" not in capsys.readouterr().out
+    assert set(logged(whole, "charts/episodic_length")) == {7}
+    assert first_difference(whole, extended) is None

@@ -1,0 +1,77 @@
+"""Same name, same text; and `cleanrl sync`, which keeps it so."""
+
+import ast
+import shutil
+from pathlib import Path
+
+import pytest
+from catalog import SCRIPTS, Script, contents, every_script
+
+from cleanrl.tools.cli import main
+from cleanrl.tools.scripts import load_script
+
+
+@every_script
+def test_no_script_has_drifted(script, capsys):
+    assert main(["sync", "--check", str(script.path)]) == 0, capsys.readouterr().out
+
+
+@every_script
+def test_a_script_imports_nothing_of_ours_or_of_sb3(script):
+    nodes = list(ast.walk(ast.parse(script.path.read_text())))
+    modules = [node.module or "." for node in nodes if isinstance(node, ast.ImportFrom)]
+    modules += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    assert "torch" in modules
+    assert not [module for module in modules if module.startswith(("cleanrl", "stable_baselines3", "."))]
+
+
+@pytest.fixture
+def copies():
+    for script in SCRIPTS:
+        shutil.copy(script.path, ".")
+
+
+def edit(name, old, new):
+    text = Path(name).read_text()
+    assert old in text
+    Path(name).write_text(text.replace(old, new, 1))
+
+
+def test_changes_reach_the_scripts_that_share_them(copies, capsys):
+    edit("ppo.py", "Generalised advantage", "Generalized advantage")
+    edit("ppo.py", "Finished at step", "Done at step")
+    edit("ppo.py", "Algorithm 1 of the paper", "My own loop")
+    before = contents(".")
+    assert main(["sync", "--check", "ppo.py"]) == 1
+    assert "ppo_continuous_action.py: differs in the bookkeeping, gae" in capsys.readouterr().out
+    assert contents(".") == before
+
+    assert main(["sync", "ppo.py"]) == 0
+    for script in SCRIPTS:
+        expected = (
+            script.path.read_text().replace("Generalised adv", "Generalized adv").replace("Finished at", "Done at")
+        )
+        assert script.name == "ppo" or Path(script.path.name).read_text() == expected
+
+
+def test_decorators_imports_and_helpers_come_along(copies):
+    helper = "def blend(a, b, tau):\n    a.copy_(mul(a, 1 - tau) + mul(b, tau))\n\n\n"
+    edit("dqn.py", "import math\n", "import math\nfrom operator import mul\n")
+    edit("dqn.py", "@torch.no_grad()\ndef move_towards", f"{helper}@torch.inference_mode()\ndef move_towards")
+    edit("dqn.py", "target_weight.lerp_(weight, tau)", "blend(target_weight, weight, tau)")
+    assert main(["sync", "dqn.py"]) == 0
+    text = Path("sac_continuous_action.py").read_text()
+    assert f"\n\n{helper}@torch.inference_mode()\ndef move_towards" in text
+    assert Script(load_script("sac_continuous_action.py")).main() == 0
+    assert "def blend" not in Path("ppo.py").read_text()
+
+
+@pytest.mark.parametrize("name", ["absent.py", "plain.py", "ppo.py"])
+def test_bad_input_changes_nothing(copies, name, capsys):
+    Path("plain.py").write_text("x = 1\n")
+    edit("ppo.py", "Finished at step", "Done at step")
+    edit("sac_continuous_action.py", "def train(", "def train((")
+    before = contents(".")
+    assert main(["sync", name]) == 2
+    assert len(capsys.readouterr().err.splitlines()) == 1
+    assert contents(".") == before

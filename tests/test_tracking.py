@@ -1,0 +1,100 @@
+"""TensorBoard, Weights & Biases and videos, each read back."""
+
+import json
+import struct
+from pathlib import Path
+
+import imageio_ffmpeg
+import numpy as np
+import probes
+import pytest
+from catalog import every_script, logged, one_script, scripts_where
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from wandb.proto.wandb_internal_pb2 import Record
+
+from cleanrl.tools.run_folder import open_run
+
+
+def frames_of(video):
+    reader = imageio_ffmpeg.read_frames(str(video))
+    width, height = next(reader)["size"]
+    return np.array([np.frombuffer(frame, np.uint8).reshape(height, width, 3) for frame in reader])
+
+
+def wandb_records(folder):
+    """An offline run's file is a 7-byte header, then LevelDB log records, which 32 KiB blocks cut into fragments."""
+    (path,) = folder.glob("*.wandb")
+    data, position, whole = path.read_bytes(), 7, b""
+    while position + 7 <= len(data):
+        if (left_in_block := -position % 32768) < 7:
+            position += left_in_block
+        _, length, kind = struct.unpack_from("<IHB", data, position)
+        whole += data[position + 7 : position + 7 + length]
+        position += 7 + length
+        if kind in (1, 4):  # a whole record, or its last fragment
+            yield Record.FromString(whole)
+            whole = b""
+
+
+def as_dict(items):
+    return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+
+@every_script
+def test_tensorboard_holds_what_the_metrics_file_does(script):
+    run = script.train(total_timesteps=384, eval_frequency=128)
+    events = EventAccumulator(str(run), size_guidance={"scalars": 0}).Reload()
+    rows = list(open_run(run).metrics())
+    assert set(events.Tags()["scalars"]) == {tag for row in rows for tag in row} - {"global_step", "wall_seconds"}
+    for tag in events.Tags()["scalars"]:
+        assert [event.step for event in events.Scalars(tag)] == [row["global_step"] for row in rows if tag in row]
+        assert [event.value for event in events.Scalars(tag)] == pytest.approx(logged(run, tag))
+
+
+@one_script
+def test_an_offline_wandb_run_and_its_continuation(script):
+    flags = script.flags(probes.Painted, track=True, capture_video=True, wandb_project_name="mine", wandb_entity="lab")
+    secret = "0123456789abcdef" * 2 + "01234567"
+    parts = []
+    for more in [[], ["--resume", "--total-timesteps", "512"]]:
+        process = script.launch([*flags, *more], {"WANDB_API_KEY": secret, "WANDB_X_STATS_SAMPLING_INTERVAL": "0.1"})
+        assert secret not in "".join(process.communicate())
+        assert process.returncode == 0
+        parts.append(Path("run/wandb/latest-run").resolve())
+    records = [record for part in parts for record in wandb_records(part)]
+
+    runs = {(record.run.run_id, record.run.project, record.run.entity) for record in records if record.HasField("run")}
+    assert runs == {(open_run("run").meta["id"], "mine", "lab")}
+    rows = [as_dict(record.history.item) for record in records if record.HasField("history")]
+    for tag in ["losses/value_loss", "charts/episodic_return"]:
+        expected = [(row["global_step"], row[tag]) for row in open_run("run").metrics(tag)]
+        assert [(row["global_step"], row[tag]) for row in rows if tag in row] == expected
+    config = as_dict(item for record in records for item in record.config.update)
+    assert (config["gamma"], config["total_timesteps"]) == (0.9, 512)
+    assert any("memory" in item.key for record in records for item in record.stats.item)
+    files = parts[0] / "files"
+    assert (files / "script.py").read_text() == script.path.read_text()
+    assert f"numpy=={np.__version__}" in (files / "requirements.txt").read_text()
+    assert [len(frames_of(video)) for video in files.rglob("*.mp4")] == [5]
+    assert not [path for path in Path().rglob("*") if path.is_file() and secret.encode() in path.read_bytes()]
+
+
+@every_script
+def test_videos_of_an_environment_with_no_frame_rate(script):
+    run = script.train(probes.Painted, capture_video=True, eval_frequency=128, total_timesteps=640, run_dir="-a: b")
+    videos = sorted((run / "videos").iterdir())
+    assert [video.name for video in videos] == [f"step-{step}.mp4" for step in [128, 256, 512, 640]]
+    for video in videos:
+        white_share = frames_of(video.resolve()).mean(axis=(1, 2, 3)) / 255
+        assert white_share == pytest.approx(np.arange(1, 6) * 8 / 47, abs=0.03)
+
+
+@scripts_where(lambda script: script.name.startswith("ppo"))
+def test_real_environments_are_filmed_with_no_display(script):
+    task = ("Hopper-v5", {"max_episode_steps": 4}) if script.continuous else ("CartPole-v1", {"max_episode_steps": 9})
+    process = script.launch(script.flags(*task, capture_video=True, eval_frequency=128))
+    assert (process.communicate()[1], process.returncode) == ("", 0)
+    for name in ["step-128.mp4", "step-256.mp4"]:
+        frames = frames_of(Path("run/videos", name))
+        assert frames.std(axis=(1, 2, 3)).min() > 5
+        assert (frames[0] != frames[-1]).any()
