@@ -130,8 +130,9 @@ class Child:
 
     def poll(self) -> int | None:
         """None while it runs. Then its exit status, 128 + n after signal n, and none of its processes is left."""
-        if self.status is None and self.process.poll() is not None:
-            if self.is_stopping and self.signal(0):  # a launcher has died, and the script under it is still saving
+        if self.status is None and (code := self.process.poll()) is not None:
+            # A launcher such as a shell dies of the signal at once, while the script under it is still saving.
+            if self.is_stopping and code == -signal.SIGTERM and self.signal(0):
                 return None
             self.kill()
         return self.status

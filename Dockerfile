@@ -1,0 +1,31 @@
+# The image of `cleanrl sweep --backend docker` and `--backend aws`:  docker build -t onefile-rl .
+# torch brings its own CUDA libraries, so the same image runs on a GPU.
+FROM python:3.11-slim-bookworm
+
+# g++ compiles the update, and OSMesa renders MuJoCo with no display.
+# Debian drops a version when it mends it, so these cannot be pinned.
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends g++ libosmesa6 libgl1 \
+    && rm -rf /var/lib/apt/lists/*
+
+WORKDIR /opt/onefile-rl
+COPY requirements.txt ./
+RUN pip install --no-cache-dir --requirement requirements.txt
+
+COPY pyproject.toml README.md LICENSE ./
+COPY cleanrl cleanrl
+# hadolint ignore=DL3013
+RUN pip install --no-cache-dir --no-deps .
+
+# A sweep runs the image under the caller's user id, which has no name or home here. torch and W&B want both.
+ENV HOME=/tmp \
+    USER=onefile-rl \
+    MUJOCO_GL=osmesa \
+    SDL_VIDEODRIVER=dummy \
+    SDL_AUDIODRIVER=dummy \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    PYTHONUNBUFFERED=1
+USER 1000:1000
+WORKDIR /tmp
+CMD ["cleanrl", "--help"]
