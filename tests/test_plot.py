@@ -90,7 +90,7 @@ def test_values_that_are_not_finite_are_left_out_and_counted(capsys):
     assert "2 values" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("name", "start"), [("a.png", b"\x89PNG"), ("new/a.PDF", b"%PDF"), ("a.svg", b"<?xml")])
+@pytest.mark.parametrize(("name", "start"), [("a.png", b"\x89PNG"), ("a.PDF", b"%PDF"), ("a.svg", b"<?xml")])
 def test_file_types_repeat_byte_for_byte(name, start):
     write_seeds("runs", [1, 2, 3])
     plot("runs", "--output", name)
@@ -272,7 +272,7 @@ def test_labels_and_ids_stay_text(capsys):
         ("runs --table scores.txt", ".md or .csv"),
         ("runs --table old.monitor.csv", "a run's log"),
         ("runs --table a.md --comparisons ./a.md", "its own file"),
-        ("runs --table runs/1/args.json/a.md", "cannot write"),
+        ("runs --table runs/1/args.json/a.md", "cannot be written"),
         ("runs --bins 0", "--bins 0"),
         ("runs --last 10", "--last 10"),
         ("runs --width nan", "--width nan"),

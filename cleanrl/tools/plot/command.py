@@ -1,20 +1,23 @@
 """The flags of `cleanrl plot`, and the way from folders to files."""
 
 import argparse
+import contextlib
 import sys
 from pathlib import Path
 
 from cleanrl.tools.errors import BadInput, require_extra
+from cleanrl.tools.output_file import output_file
 from cleanrl.tools.plot import monitor
 from cleanrl.tools.plot.logged_run import EPISODIC_RETURN, UNKNOWN_ENVIRONMENT
 from cleanrl.tools.plot.panels import make_panels
 from cleanrl.tools.plot.search import find_runs
 from cleanrl.tools.plot.seeds import read_seeds
 from cleanrl.tools.plot.statistics import ENOUGH_SEEDS
-from cleanrl.tools.plot.tables import comparison_table, printable, score_table, to_csv, to_markdown
+from cleanrl.tools.plot.tables import Table, comparison_table, printable, score_table, to_csv, to_markdown
 from cleanrl.tools.plot.variants import Groups, group
 
 TABLE_WRITERS = {".md": to_markdown, ".csv": to_csv}
+SUFFIXES = {"output": [".png", ".svg", ".pdf"], "table": list(TABLE_WRITERS), "comparisons": list(TABLE_WRITERS)}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,15 +45,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def check_options(options: argparse.Namespace) -> None:
-    table_types = list(TABLE_WRITERS)
-    for name, suffixes in [("output", [".png", ".svg", ".pdf"]), ("table", table_types), ("comparisons", table_types)]:
-        path = getattr(options, name)
-        if path is None:
-            continue
-        if path.suffix.lower() not in suffixes or path.is_dir():
-            raise BadInput(f"--{name} {path}: name a file that ends in {' or '.join(suffixes)}")
-        if path.name.endswith(monitor.SUFFIX) or path.resolve() in [folder.resolve() for folder in options.folders]:
-            raise BadInput(f"--{name} {path} is the name of a run's log; choose another")
+    inputs = [folder.resolve() for folder in options.folders]
+    for path in filter(None, [options.table, options.comparisons]):
+        if path.name.endswith(monitor.SUFFIX) or path.resolve() in inputs:
+            raise BadInput(f"{path} is the name of a run's log; choose another for the table")
     if options.table and options.comparisons and options.table.resolve() == options.comparisons.resolve():
         raise BadInput(f"--table and --comparisons both name {options.table}; give each its own file")
     if not 1 <= options.bins <= 1000:
@@ -74,28 +72,8 @@ def notes_on_groups(groups: Groups) -> list[str]:
     return notes
 
 
-def write_files(contents: dict[Path, bytes]) -> None:
-    """No file is replaced until all have been written."""
-    drafts = {}
-    try:
-        for path, data in contents.items():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft = path.with_name(path.name + ".partial")
-            with draft.open("wb") as file:
-                drafts[path] = draft
-                file.write(data)
-        for path, draft in drafts.items():
-            draft.replace(path)
-    except OSError as error:
-        raise BadInput(f"cannot write {path} ({error.strerror}); choose another place") from None
-    finally:
-        for draft in drafts.values():
-            draft.unlink(missing_ok=True)
-
-
-def run(options: argparse.Namespace) -> int:
-    require_extra("plot", "matplotlib")
-    check_options(options)
+def plot(options: argparse.Namespace, drafts: dict[str, Path]) -> tuple[list[Table], list[str]]:
+    """Fill the files in `drafts`, which are named by their flags. Returns the tables and the notes."""
     notes: list[str] = []  # held back until the end, so that bad input stays one line
     score_tag = options.score_tag or options.tag
     runs = find_runs(options.folders, notes)
@@ -111,16 +89,24 @@ def run(options: argparse.Namespace) -> int:
     from cleanrl.tools.plot.figure import Look, render
 
     look = Look(options.tag, options.x_axis, options.bins, options.width, has_caption=not options.no_caption)
-    contents = {options.output: render(panels, order, look, file_type=options.output.suffix[1:].lower())}
-    for path, table in [(options.table, scores), (options.comparisons, comparisons)]:
-        if path is not None:
-            contents[path] = TABLE_WRITERS[path.suffix.lower()](table).encode()
-    write_files(contents)
+    drafts["output"].write_bytes(render(panels, order, look, file_type=options.output.suffix[1:].lower()))
+    for name, table in [("table", scores), ("comparisons", comparisons)]:
+        if name in drafts:
+            drafts[name].write_bytes(TABLE_WRITERS[getattr(options, name).suffix.lower()](table).encode())
+    return [scores, comparisons], notes + notes_on_groups(groups)
 
-    for table in [scores, comparisons]:
+
+def run(options: argparse.Namespace) -> int:
+    require_extra("plot", "matplotlib")
+    check_options(options)
+    paths = {name: getattr(options, name) for name in SUFFIXES if getattr(options, name)}
+    with contextlib.ExitStack() as files:
+        drafts = {name: files.enter_context(output_file(paths[name], f"--{name}", SUFFIXES[name])) for name in paths}
+        tables, notes = plot(options, drafts)
+    for table in tables:
         if table.rows:
             print(to_markdown(table), flush=True)
-    for note in notes + notes_on_groups(groups):
+    for note in notes:
         print("note:", printable(note), file=sys.stderr)
-    print("Wrote", ", ".join(printable(str(path)) for path in contents), file=sys.stderr)
+    print("Wrote", printable(", ".join(map(str, paths.values()))), file=sys.stderr)
     return 0

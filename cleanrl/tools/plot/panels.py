@@ -2,7 +2,6 @@
 
 import json
 import math
-import tomllib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ from cleanrl.tools.errors import BadInput
 from cleanrl.tools.plot.seeds import Seed, bin_means, bin_numbers
 from cleanrl.tools.plot.statistics import estimate_iqm
 from cleanrl.tools.plot.variants import Groups
+from cleanrl.tools.toml_file import read_toml
 
 ALL_ENVIRONMENTS = "All environments"
 
@@ -57,18 +57,14 @@ def learning_curve(strata: Strata, bins: int) -> Curve:
 
 def read_references(path: Path, titles: list[str]) -> dict[str, list[float]]:
     """For each environment, the scores that count as 0 and as 1."""
-    try:
-        raw = path.read_bytes()
-        references = tomllib.loads(raw.decode(json.detect_encoding(raw)))
-    except (OSError, ValueError) as error:
-        raise BadInput(f"--normalize: cannot read {path} ({error}); check its path and contents") from None
+    references = read_toml(path, "--normalize")
     for title in titles:
         match references.get(title):
             case [int() | float() as low, int() | float() as high] if low != high and math.isfinite(high - low):
                 pass
             case _:
                 raise BadInput(f"--normalize: {path} needs a line such as {json.dumps(title)} = [0, 500], low and high")
-    return references
+    return {title: references[title] for title in titles}
 
 
 def make_panels(groups: Groups, order: list[str], reference_file: Path | None, notes: list[str]) -> list[Panel]:

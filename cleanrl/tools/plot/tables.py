@@ -74,8 +74,9 @@ def score_table(panels: list[Panel], tag: str, last: float) -> Table:
     return Table(caption, ["Environment", "Variant", "Runs", "Steps", "IQM", "95% low", "95% high", "Note"], rows)
 
 
-def verdict(estimate: Estimate, strata: list[Scores]) -> str:
-    if warnings := warnings_about(strata):
+def verdict(estimate: Estimate, warnings: list[str]) -> str:
+    """A probability of improvement in words."""
+    if warnings:
         return "; ".join(warnings)
     if estimate.low > 0.5:
         return "higher"
@@ -98,7 +99,7 @@ def comparison_table(groups: Groups, order: list[str], baseline: str | None) -> 
         for scope, titles in scopes:
             ours, theirs = [scores[title, variant] for title in titles], [scores[title, other] for title in titles]
             estimate = estimate_improvement([found.values for found in ours], [found.values for found in theirs])
-            rows.append([scope, variant, other, *estimate, verdict(estimate, ours + theirs)])
+            rows.append([scope, variant, other, *estimate, verdict(estimate, warnings_about(ours + theirs))])
     caption = "Probability of improvement: the chance that a run of the variant scores higher than a run of the other."
     return Table(caption, ["Environment", "Variant", "Against", "Probability", "95% low", "95% high", "Verdict"], rows)
 

@@ -1,0 +1,122 @@
+"""What a study runs, and the folder that ties it to exactly that."""
+
+import argparse
+import contextlib
+import hashlib
+import json
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from cleanrl.tools.errors import BadInput
+from cleanrl.tools.launch import require_runnable
+from cleanrl.tools.plot.panels import read_references
+from cleanrl.tools.run_folder import read_json
+from cleanrl.tools.sweep.plan import Run, Variant, replace_file, split_command
+from cleanrl.tools.tune.space import SET_BY_TUNE, Space, read_space
+
+DEFINITION = "study.json"
+DATABASE = "study.db"
+LOCK = ".tune.lock"
+
+
+@dataclass(frozen=True)
+class Plan:
+    root: Path
+    command: Variant  # as the user gave it: the baseline that trials add their flags to
+    env_ids: list[str | None]  # None stands for the script's own
+    seeds: range
+    fresh_seeds: range
+    asked_space: Space
+    references: dict[str, list[float]]
+
+    def runs(self, folder: str, seeds: range, flags: dict[str, Any]) -> list[Run]:
+        """Seed by seed, so that each environment has had its say before a second seed starts."""
+        words = [f"--{name}={value}" for name, value in flags.items()]
+        runs = [self.command.run(env_id, seed, []) for seed in seeds for env_id in self.env_ids]
+        return [replace(run, name=f"{folder}/{Path(run.name).name}", flags=run.flags + words) for run in runs]
+
+    def definition(self) -> dict[str, Any]:
+        """All that a score depends on. Trials are comparable only while it stays the same."""
+        definition = {
+            "the script or its --config": [hashlib.sha256(text).hexdigest() for text in self.command.files.values()],
+            "--command": self.command.folder,
+            "--env-ids": self.env_ids,
+            "the seeds": list(self.seeds),
+            "the space": self.asked_space,
+            "--normalize": self.references,
+        }
+        return json.loads(json.dumps(definition))
+
+
+def make_plan(options: argparse.Namespace) -> Plan:
+    launcher, script, flags = split_command(options.command, [])
+    require_runnable([*launcher, str(script)])
+    own_env_id = flags.pop("env-id", [""])[1:]
+    if own_env_id and options.env_ids:
+        raise BadInput("both --env-ids and the command's --env-id are given; leave one out")
+    for name in SET_BY_TUNE.keys() & flags.keys():
+        raise BadInput(f"the study sets each run's --{name}; leave it out of --command, and use {SET_BY_TUNE[name]}")
+    env_ids = sorted(set(options.env_ids or own_env_id))
+    if "" in env_ids:
+        raise BadInput("--env-ids holds an empty id; leave it out")
+    if options.normalize and not env_ids:
+        raise BadInput("--normalize needs to know the environments; name them with --env-ids")
+    first_fresh_seed = options.start_seed + options.num_seeds
+    return Plan(
+        root=options.output_dir.absolute(),
+        command=Variant(launcher, script, flags),
+        env_ids=[*env_ids] or [None],
+        seeds=range(options.start_seed, first_fresh_seed),
+        fresh_seeds=range(first_fresh_seed, first_fresh_seed + options.confirm_seeds),
+        asked_space=read_space(options.space, options.param),
+        references=read_references(options.normalize, env_ids) if options.normalize else {},
+    )
+
+
+def require_same_study(plan: Plan) -> None:
+    source = f"--output-dir {plan.root}"
+    if (plan.root / DEFINITION).is_file():
+        stored = read_json(plan.root / DEFINITION)
+        for name, value in plan.definition().items():
+            if stored.get(name) != value:
+                raise BadInput(f"{source} holds a study, and {name} changed since; undo that, or use a new folder")
+    elif plan.root.exists() and (not plan.root.is_dir() or any(path.name != LOCK for path in plan.root.iterdir())):
+        raise BadInput(f"{source} holds something other than a study; choose a new or empty folder")
+
+
+@contextlib.contextmanager
+def study_folder(plan: Plan) -> Iterator[None]:
+    """Hold the folder. If a new study turns out to be bad input before its first trial, nothing of it is left."""
+    require_same_study(plan)
+    new_folders = [folder for folder in [plan.root, *plan.root.parents] if not folder.exists()]
+    lock = filelock.FileLock(plan.root / LOCK, timeout=0)
+    try:
+        plan.root.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise BadInput(f"--output-dir {plan.root} is in use by another study; stop that, or wait for it") from None
+    except OSError as error:
+        raise BadInput(f"--output-dir {plan.root} cannot be written ({error.strerror}); choose another") from None
+    is_new = not (plan.root / DEFINITION).exists()
+    try:
+        require_same_study(plan)  # again, now that nobody else can change it
+        replace_file(plan.root / DEFINITION, json.dumps(plan.definition(), indent=2).encode())
+        plan.command.freeze(plan.root)
+        yield
+    except BadInput:
+        if is_new and not (plan.root / DATABASE).exists():
+            for name in ["baseline", plan.command.folder]:
+                shutil.rmtree(plan.root / name, ignore_errors=True)
+            for name in [DEFINITION, LOCK]:
+                (plan.root / name).unlink(missing_ok=True)
+            with contextlib.suppress(OSError):  # something else has been put there since
+                for folder in new_folders:
+                    folder.rmdir()
+        raise
+    finally:
+        lock.release()

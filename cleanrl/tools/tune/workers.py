@@ -1,0 +1,98 @@
+"""Runs jobs side by side. A job is a generator that yields whenever it waits, so all of it happens in one thread."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
+
+import filelock
+
+from cleanrl.tools import launch
+from cleanrl.tools.run_folder import read_json
+from cleanrl.tools.sweep.plan import Run
+from cleanrl.tools.sweep.pool import start_process
+from cleanrl.tools.sweep.state import LOG, STOPPED, is_finished, last_lines
+
+Waiting = Generator[None, None, None]
+Job = Callable[[launch.Slot], Waiting]
+
+
+class Interrupted(Exception):
+    """A signal stopped the study. Its runs have saved."""
+
+    def __init__(self, status: int) -> None:
+        self.status = status
+
+
+class StudyFailed(Exception):
+    """The study cannot go on. It is reported as one line, with exit status 1."""
+
+
+class RunFailed(Exception):
+    def __init__(self, folder: Path, status: int, reason: str) -> None:
+        super().__init__(f"{reason} (exit status {status}; see {folder / LOG})")
+        self.status, self.reason = status, reason
+
+
+def final_return(folder: Path) -> float:
+    """The mean return of a finished run's final evaluation."""
+    returns = read_json(folder / "result.json").get("eval_returns")
+    if not returns or not all(map(math.isfinite, returns)):
+        raise RunFailed(folder, 0, "result.json holds no finite eval_returns")
+    return statistics.fmean(returns)
+
+
+def is_in_use(folder: Path) -> bool:
+    """The runs of a study that was killed may still be saving when it is started again."""
+    if not (folder / ".lock").exists():
+        return False
+    try:
+        with filelock.FileLock(folder / ".lock", timeout=0):
+            return False
+    except filelock.Timeout:
+        return True
+
+
+class Workers:
+    def __init__(self, root: Path, slots: list[launch.Slot], signals: list[int]) -> None:
+        self.root, self.slots, self.signals = root, slots, signals
+        self.children: set[launch.Child] = set()
+
+    def train(self, run: Run, slot: launch.Slot) -> Waiting:
+        """Start or resume a run, and yield until it has finished. Closing the generator kills the run."""
+        folder = self.root / run.name
+        while is_in_use(folder):
+            yield
+        if is_finished(folder):
+            return
+        child = start_process(run, self.root, slot)
+        self.children.add(child)
+        try:
+            while (status := child.poll()) is None:
+                yield
+        finally:
+            child.kill()
+            self.children.remove(child)
+        if status in STOPPED:  # from outside, as when a cluster ends a job: that says nothing about the flags
+            raise Interrupted(status)
+        if not is_finished(folder):
+            raise RunFailed(folder, status, "".join(last_lines(folder / LOG)[-1:]).removeprefix("error: "))
+
+    def work_through(self, jobs: Iterator[Job]) -> None:
+        """A job is taken only when a worker is free, so it can depend on all that has finished by then."""
+        busy: dict[int, Waiting] = {}
+        try:
+            while not self.signals:
+                for worker, slot in enumerate(self.slots):
+                    if worker not in busy and (job := next(jobs, None)):
+                        busy[worker] = job(slot)
+                if not busy:
+                    return
+                busy = {worker: waiting for worker, waiting in busy.items() if next(waiting, "done") != "done"}
+                time.sleep(0.02)
+            raise Interrupted(128 + self.signals[0])
+        finally:
+            launch.stop(self.children, self.signals)
+            for waiting in busy.values():
+                waiting.close()
