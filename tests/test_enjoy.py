@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -13,10 +14,11 @@ import imageio_ffmpeg
 import numpy as np
 import pygame
 import pytest
-from enjoy_runs import Toy, files_here, refusal, register, train
+from enjoy_runs import Toy, bundled, files_here, refusal, register, train
 from PIL import Image, ImageGrab, ImageSequence
 
 from cleanrl.tools import cli
+from cleanrl.tools.enjoy_screens import follow_the_robot
 
 
 @pytest.fixture
@@ -110,6 +112,22 @@ def test_mujoco_is_filmed_with_no_display():
     assert frames.std(axis=(1, 2, 3)).min() > 10  # none is blank
 
 
+@pytest.mark.parametrize(
+    ("env_id", "keywords", "camera"),
+    [("Hopper-v5", {}, 0), ("Hopper-v5", {"camera_id": -1}, -1), ("Reacher-v5", {}, -1)],
+)
+def test_the_camera_follows_a_robot_unless_the_run_chose_one(env_id, keywords, camera):
+    ppo = bundled("ppo_continuous_action")
+    envs = ppo.make_envs(ppo.Args(env_id=env_id, env_kwargs=keywords), evaluation=True)
+    follow_the_robot(envs)
+    assert envs.envs[0].unwrapped.mujoco_renderer.camera_id == camera
+
+
+class WithoutOpenGL(Toy):
+    def render(self):
+        raise RuntimeError("an OpenGL platform library has not been loaded into this process")
+
+
 class Imageless(Toy):
     def render(self):
         return None
@@ -136,6 +154,7 @@ class Growing(Toy):
         (WithoutRender, "gives no image"),
         (lambda: Toy(), "gives no image"),
         (NeedsAPackage, "pip install crayons"),
+        (WithoutOpenGL, "set MUJOCO_GL"),
         (Growing, "keep it one size"),
     ],
 )
@@ -150,13 +169,19 @@ def test_a_failure_of_ffmpeg_is_not_success(run, capsys, monkeypatch):
     assert "ffmpeg failed" in refusal(capsys, "enjoy", run, "--video", "a.mp4")
 
 
-def test_ctrl_c_leaves_no_video(run):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_leaves_no_video(run, number, request):
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts out ignoring it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
+
     class Interrupted(Toy):
         def step(self, action):
-            raise KeyboardInterrupt
+            signal.raise_signal(number)
 
     register("Toy", Interrupted)
-    assert cli.main(["enjoy", "run", "--video", "a.mp4"]) == 130
+    with pytest.raises(SystemExit) as ending:
+        sys.exit(cli.main(["enjoy", "run", "--video", "a.mp4"]))
+    assert ending.value.code == 128 + number
     assert os.listdir() == ["run"]
 
 

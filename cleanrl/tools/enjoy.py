@@ -41,6 +41,7 @@ def check_options(options: argparse.Namespace) -> None:
 def play_on(screen: Screen, loaded: LoadedRun, options: argparse.Namespace) -> list[float]:
     with contextlib.closing(screen), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*not in the possible render_modes")  # the first frame will tell
+        warnings.filterwarnings("ignore", module="glfw")
         try:
             returns = loaded.evaluate(
                 options.episodes, first_seed=options.seed, render_mode="rgb_array", on_step=screen.on_step

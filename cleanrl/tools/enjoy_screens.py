@@ -26,6 +26,16 @@ def has_display() -> bool:
     return sys.platform in ("darwin", "win32") or bool(os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"))
 
 
+def follow_the_robot(envs: Any) -> None:
+    """Gymnasium 1.4 leaves MuJoCo's camera standing, so a runner soon leaves the picture. Use the model's own."""
+    for wrapped in getattr(envs.unwrapped, "envs", []):
+        env = wrapped.unwrapped
+        is_chosen = any(getattr(env, name, None) is not None for name in ["camera_id", "camera_name"])
+        if hasattr(env, "mujoco_renderer") and not is_chosen:
+            with contextlib.suppress(KeyError):  # a robot that stays in place has no such camera
+                env.mujoco_renderer.camera_id = env.model.camera("track").id
+
+
 class Screen(abc.ABC):
     """Takes frames from an environment. Drawing is slow, so steps that come faster than `max_fps` are left out."""
 
@@ -36,6 +46,8 @@ class Screen(abc.ABC):
         self.steps = 0
 
     def on_step(self, envs: Any) -> None:
+        if self.steps == 0:
+            follow_the_robot(envs)
         pace = self.steps_per_second or envs.metadata.get("render_fps") or 30
         stride = math.ceil(pace / self.max_fps)
         if self.steps % stride == 0:
@@ -50,6 +62,11 @@ class Screen(abc.ABC):
             raise CannotShow(self.NO_IMAGE) from None
         except gym.error.DependencyNotInstalled as error:
             raise CannotShow(f"drawing the environment needs a package that is missing: {error}") from None
+        except Exception as error:
+            if "OpenGL" not in str(error):
+                raise
+            mend = "set MUJOCO_GL to egl or osmesa (apt install libosmesa6)"
+            raise CannotShow(f"OpenGL cannot draw on this display; {mend}") from None
         if frames is None or np.ndim(frames[0]) != 3 or np.shape(frames[0])[2] not in (3, 4):
             raise CannotShow(self.NO_IMAGE)
         return np.ascontiguousarray(np.asarray(frames[0])[:, :, :3], np.uint8)

@@ -87,7 +87,8 @@ def check(model: bytes, inputs: dict[str, np.ndarray], agent: Any, seen: Steps) 
 def is_a_tie(agent: Any, seen: Steps, row: int, action: np.ndarray) -> bool:
     """Whether the agent would choose `action` too, were its weights off by no more than rounding errors add up to."""
     space = seen.observation_space
-    obs = concatenate(space, [seen.observations[row]], create_empty_array(space, 1))
+    empty_batch: Any = create_empty_array(space, 1)
+    obs = concatenate(space, [seen.observations[row]], empty_batch)
     generator = torch.Generator().manual_seed(0)
     for _ in range(30):
         nudged = copy.deepcopy(agent)

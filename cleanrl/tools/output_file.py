@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import signal
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -22,8 +24,10 @@ def output_file(path: Path, flag: str, suffixes: list[str]) -> Iterator[Path]:
         raise BadInput(
             f"{flag} {path} cannot be written ({error.strerror}); make its folder, or choose another"
         ) from None
+    earlier_handler = signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))  # to tidy up
     try:
         yield partial
         partial.replace(path)
     finally:
+        signal.signal(signal.SIGTERM, earlier_handler)
         partial.unlink(missing_ok=True)
