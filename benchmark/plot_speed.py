@@ -1,7 +1,7 @@
 """Measures the time and the peak memory of `cleanrl plot` on made-up runs with logs of a realistic size.
 
     python benchmark/plot_speed.py
-    python benchmark/plot_speed.py --source cleanrl --log-every 100
+    python benchmark/plot_speed.py --source cleanrl
 
 The runs are 4 environments x 5 learning rates x 10 seeds. They are written to a temporary folder (about 1 GB) and
 deleted afterwards, unless --keep names a folder for them. Linux and macOS only.
@@ -10,6 +10,7 @@ deleted afterwards, unless --keep names a folder for them. Linux and macOS only.
 import argparse
 import itertools
 import json
+import os
 import resource
 import struct
 import subprocess
@@ -108,14 +109,15 @@ def main() -> None:
             writers[options.source](folder, flags, made_up_log(flags, options.episode_length, options.log_every, rng))
         megabytes = sum(path.stat().st_size for path in root.rglob("*") if path.is_file()) / 1e6
         command = [sys.executable, "-m", "cleanrl.tools", "plot", str(root), "--tag", options.tag]
-        started = time.perf_counter()
+        started, earlier = time.perf_counter(), os.times()
         subprocess.run([*command, "--output", str(root / "curves.png")], check=True, stdout=subprocess.DEVNULL)
         seconds = time.perf_counter() - started
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    cpu_seconds = usage.ru_utime + usage.ru_stime - earlier.children_user - earlier.children_system
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
     print(
         f"{len(settings)} runs, {megabytes:,.0f} MB of logs: {seconds:.1f} s "
-        f"({usage.ru_utime + usage.ru_stime:.1f} s of CPU), {peak:.0f} MB of memory at the peak"
+        f"({cpu_seconds:.1f} s of CPU), {peak:.0f} MB of memory at the peak"
     )
 
 

@@ -114,7 +114,12 @@ def test_a_monitor_without_an_environment_can_be_given_one(capsys):
 
 @pytest.mark.parametrize(
     ("old", "new", "expected"),
-    [("-2.25", "-2,25", "line 4"), ("1.5,10", "n/a,10", "line 3"), ("r,l,t", "a,b,c", "not a Monitor file")],
+    [
+        (",20,", ",1.000,", "line 4"),
+        ("-2.25", "-2,25", "line 4"),
+        ("1.5,10", "n/a,10", "line 3"),
+        ("r,l,t", "a,b,c", "not a Monitor file"),
+    ],
 )
 def test_damaged_monitor_files(capsys, old, new, expected):
     Path("monitor.csv").write_text(MONITOR.replace(old, new))

@@ -20,6 +20,7 @@ from cleanrl.tools.plot.tables import printable
 # Okabe and Ito's colours, which readers with colour blindness can tell apart, less the yellow, which is too pale.
 COLORS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
 DASHES = ["-", "--", ":", "-."]
+LETTERS_PER_INCH = 125  # in type of one point
 AXIS_NAMES = {
     EPISODIC_RETURN: "Episodic return",
     "charts/episodic_length": "Episode length",
@@ -28,7 +29,6 @@ AXIS_NAMES = {
 }
 STYLE: Any = {
     "font.size": 8,
-    "axes.titlesize": 9,
     "xtick.labelsize": 7,
     "ytick.labelsize": 7,
     "axes.linewidth": 0.6,
@@ -64,7 +64,7 @@ def line_style(index: int) -> dict[str, Any]:
 
 
 def wrapped(text: str, inches: float, points: float) -> str:
-    return textwrap.fill(printable(text), int(inches * 125 / points), break_on_hyphens=False)
+    return textwrap.fill(printable(text), int(inches * LETTERS_PER_INCH / points), break_on_hyphens=False)
 
 
 def short_count(count: float, _position: int | None = None) -> str:
@@ -134,17 +134,20 @@ def add_legend(figure: Figure, order: list[str]) -> float:
 
 def draw(panels: list[Panel], order: list[str], look: Look) -> Figure:
     width = look.width or (4.5 if len(panels) == 1 else 7.0)
-    rows = math.ceil(len(panels) / max(1, int(width / 1.7)))
+    narrowest = 2.2 if len(panels) <= 9 else 1.7  # inches
+    rows = math.ceil(len(panels) / max(1, int(width / narrowest)))
     columns = math.ceil(len(panels) / rows)
-    if len(panels) == 4:  # four in a row would be cramped
-        rows, columns = (2, 2) if columns > 1 else (4, 1)
+    # Titles shrink so that a long id stays in one piece.
+    title_inches = width / columns - 0.3
+    longest_word = max(len(word) for panel in panels for word in printable(panel.title).split(" "))
+    title_points = min(9, max(5, int(title_inches * LETTERS_PER_INCH / max(longest_word, 1))))
     figure = Figure(figsize=(width, 1), layout="constrained")
     all_curves: list[Curve] = []
     for index, panel in enumerate(panels):
         axes = figure.add_subplot(rows, columns, index + 1)
         curves = {variant: learning_curve(strata, look.bins) for variant, strata in panel.variants.items()}
         draw_panel(axes, curves, order, look.axis)
-        axes.set_title(wrapped(panel.title, width / columns - 0.3, STYLE["axes.titlesize"]))
+        axes.set_title(wrapped(panel.title, title_inches, title_points), fontsize=title_points)
         if panel.is_normalized:
             axes.set_ylabel("Normalised score")
         elif index % columns == 0:

@@ -66,6 +66,7 @@ def read_episodes(path: Path, lines: list[str], first: int, separator: str, name
         row = [to_number(cell, separator) for cell in cells[: len(names)]]
         fits = len(row) > max(returns, lengths, times) and not "".join(cells[len(names) :]).strip()
         is_whole = fits and np.isfinite(row[returns] + row[times]) and row[lengths] >= 1 and row[lengths].is_integer()
+        is_whole = is_whole and not re.search(r"[.,]000$", cells[lengths])  # a length of 1.000 may mean a thousand
         line = lines[first + reader.line_num - 1]
         # The last line of a killed run may end anywhere, even within its time.
         if not line.endswith(("\n", "\r")) and (not is_whole or (rows and row[times] < rows[-1][times])):

@@ -1,14 +1,23 @@
 """Finds runs at any depth: our run folders, SB3's Monitor files and CleanRL's TensorBoard folders."""
 
+import contextlib
 import hashlib
+import json
 import os
+from array import array
 from collections.abc import Iterator
+from functools import partial
+from itertools import chain
+from operator import itemgetter
 from pathlib import Path
+
+import numpy as np
+from pydantic_core import from_json
 
 from cleanrl.tools.errors import BadInput
 from cleanrl.tools.plot import events, monitor
 from cleanrl.tools.plot.logged_run import UNKNOWN_ENVIRONMENT, Run, Series
-from cleanrl.tools.run_folder import is_run, open_run
+from cleanrl.tools.run_folder import RunFolder, is_run, open_run
 
 
 def fingerprint(folder: Path) -> str:
@@ -19,19 +28,31 @@ def fingerprint(folder: Path) -> str:
     return digest.hexdigest()[:7]
 
 
+def read_in_bulk(folder: RunFolder, tag: str) -> np.ndarray:
+    """Step, seconds and value, from many lines in each call to the parser. That is several times faster."""
+    wanted, pick = json.dumps(tag).encode(), itemgetter("global_step", "wall_seconds", tag)
+    numbers = array("d")
+    with (folder.path / "metrics.jsonl").open("rb") as file:
+        while lines := file.readlines(1 << 18):
+            rows = from_json(b"[" + b",".join([line for line in lines if wanted in line]) + b"]")
+            numbers.fromlist(list(chain.from_iterable(map(pick, rows))))
+    return np.array(numbers)
+
+
+def read_tag(folder: RunFolder, tag: str) -> Series:
+    with contextlib.suppress(OSError, KeyError, TypeError, ValueError):
+        return Series.from_rows(read_in_bulk(folder, tag))
+    try:  # line by line, which passes over a last line that was cut off, and names a damaged one
+        return Series.from_rows([(row["global_step"], row["wall_seconds"], row[tag]) for row in folder.metrics(tag)])
+    except (KeyError, TypeError, ValueError):
+        raise BadInput(
+            f"{folder.path / 'metrics.jsonl'} has a row without numbers for {tag}, global_step and wall_seconds; "
+            "mend or delete that line"
+        ) from None
+
+
 def open_folder(path: Path) -> Run:
     folder = open_run(path)
-
-    def read(tag: str) -> Series:
-        try:
-            return Series.from_rows(
-                [(row["global_step"], row["wall_seconds"], row[tag]) for row in folder.metrics(tag)]
-            )
-        except (KeyError, TypeError, ValueError):
-            raise BadInput(
-                f"{path / 'metrics.jsonl'} has a row without numbers for {tag}, global_step and wall_seconds; "
-                "mend or delete that line"
-            ) from None
 
     def tags() -> set[str]:
         return {tag for row in folder.metrics() for tag in row} - {"global_step", "wall_seconds"}
@@ -39,7 +60,8 @@ def open_folder(path: Path) -> Run:
     script = str(folder.meta.get("script", "script")).removesuffix(".py")
     environment = str(folder.args.get("env_id", UNKNOWN_ENVIRONMENT))
     flags = folder.args | {"source": fingerprint(path)}
-    return Run(path, script, environment, read, tags, flags, finished=(path / "result.json").exists())
+    finished = (path / "result.json").exists()
+    return Run(path, script, environment, partial(read_tag, folder), tags, flags, finished)
 
 
 def walk(root: Path) -> Iterator[tuple[Path, list[Path]]]:

@@ -49,8 +49,8 @@ def final_score(series: Series, last: float) -> float:
     """The mean of what was logged in the `last` part of the steps."""
     if not series.steps.size:
         return np.nan
-    end = series.steps.max()
-    return float(series.values[(series.steps > (1 - last) * end) | (series.steps == end)].mean())
+    is_late = series.steps > (1 - last) * series.steps.max()
+    return float(series.values[is_late].mean() if last < 1 and is_late.any() else series.values.mean())
 
 
 def unknown_tag(flag: str, tag: str, runs: list[Run]) -> BadInput:
