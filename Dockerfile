@@ -2,7 +2,8 @@
 # torch brings its own CUDA libraries, so the same image runs on a GPU.
 FROM python:3.11-slim-bookworm
 
-# g++ compiles the update, and OSMesa renders MuJoCo with no display.
+# g++ compiles the update, and OSMesa renders MuJoCo with no display. The scripts choose it when they film:
+# MUJOCO_GL would load it in every run, and triton crashes when it is imported after OSMesa.
 # Debian drops a version when it mends it, so these cannot be pinned.
 # hadolint ignore=DL3008
 RUN apt-get update \
@@ -21,7 +22,6 @@ RUN pip install --no-cache-dir --no-deps .
 # A sweep runs the image under the caller's user id, which has no name or home here. torch and W&B want both.
 ENV HOME=/tmp \
     USER=onefile-rl \
-    MUJOCO_GL=osmesa \
     SDL_VIDEODRIVER=dummy \
     SDL_AUDIODRIVER=dummy \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \

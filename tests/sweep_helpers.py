@@ -1,6 +1,7 @@
 """What the tests of `cleanrl sweep` share. They run in a scratch folder, with the stand-in script as s.py."""
 
 import contextlib
+import functools
 import json
 import os
 import shutil
@@ -34,7 +35,9 @@ def sweep(*arguments, **keywords):
 def in_background(words):
     """`cleanrl` as a process group of its own, as a terminal would start it."""
     command = [sys.executable, "-m", "cleanrl.tools", *words]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as process:
+    undo_nohup = functools.partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, process_group=0, preexec_fn=undo_nohup)
+    with process:
         try:
             yield process
         finally:

@@ -53,7 +53,7 @@ def flags_of_runs(*names):
 
 def test_each_command_environment_and_seed_gets_a_folder_a_log_and_a_row(capsys):
     commands = ["--command", "python s.py", "python s.py --learning-rate 0.1"]
-    assert main(["sweep", *commands, *"--env-ids A B --num-seeds 2 --start-seed 0 --output-dir out".split()]) == 0
+    assert main(["sweep", *commands, *shlex.split("--env-ids A B --num-seeds 2 --start-seed 0 --output-dir out")]) == 0
 
     expected = [(rate, env, seed) for rate in [0.01, 0.1] for env in "AB" for seed in [0, 1]]
     assert flags_of_runs("learning_rate", "env_id", "seed") == expected
@@ -65,7 +65,7 @@ def test_each_command_environment_and_seed_gets_a_folder_a_log_and_a_row(capsys)
 
 
 def test_a_grid_overrides_the_command_and_flags_after_two_dashes_reach_every_run():
-    grid = "--grid learning_rate 0.1 1e-3 0.1 --grid gamma -1 0.5 -- --total-timesteps 4".split()
+    grid = shlex.split("--grid learning_rate 0.1 1e-3 0.1 --grid gamma -1 0.5 -- --total-timesteps 4")
     assert sweep("--gamma 0.7 --env-id Own-v0", *grid) == 0
     expected = [(rate, gamma, 4, "Own-v0") for rate in [0.001, 0.1] for gamma in [-1, 0.5]]
     assert flags_of_runs("learning_rate", "gamma", "total_timesteps", "env_id") == expected
@@ -126,6 +126,7 @@ def test_a_failure_is_listed_with_its_log_spares_the_others_and_is_tried_again(c
     [
         ("pass", "exit status 0, but the script wrote no result.json"),
         ("import os; os.kill(os.getpid(), 9)", "killed, perhaps for lack of memory"),
+        ("import os; os.kill(os.getpid(), 14)", "ended by signal 14 (Alarm clock)"),
         ("import sys; print('error: no such flag'); sys.exit(2)", "exit status 2: error: no such flag"),
     ],
 )
@@ -257,13 +258,13 @@ def test_a_second_ctrl_c_kills_a_run_that_does_not_stop():
     with in_background(sweep_words("--hold-while hold")) as process:
         (folder,) = wait_for(held)
         wait_for(lambda: press_ctrl_c(process) or process.poll() is not None)
-        assert "1 runs: 1 stopped." in process.stdout.read()
+        assert "1 run: 1 stopped." in process.stdout.read()
     assert not is_alive(starts(folder)[0]["pid"])
 
 
 def test_a_real_script_that_is_stopped_ends_with_the_weights_of_one_that_was_not():
     command = "python " + shutil.copy(REPOSITORY / "cleanrl/ppo.py", "my_ppo.py")
-    flags = "--total-timesteps 8192 --eval-episodes 1".split()
+    flags = shlex.split("--total-timesteps 8192 --eval-episodes 1")
     words = ["sweep", "--command", command, "--env-ids=CartPole-v1", "--num-seeds=1", "--output-dir=out", "--", *flags]
     with in_background(words) as process:
         wait_for(lambda: list(Path("out").glob("*/*/metrics.jsonl")))

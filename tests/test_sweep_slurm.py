@@ -57,6 +57,7 @@ PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 NodeName={host} NodeAddr=127.0.0.1 CPUs=2 RealMemory=8000
 PartitionName=main Nodes=ALL Default=YES State=UP PriorityTier=1
+PartitionName=gentle Nodes=ALL State=UP PriorityTier=1 GraceTime=60
 PartitionName=urgent Nodes=ALL State=UP PriorityTier=2
 PartitionName=closed Nodes=ALL State=DOWN
 """
@@ -164,9 +165,10 @@ def test_a_job_near_its_time_limit_saves_requeues_and_resumes(on_slurm):
     assert re.search(r"Restarts=1\b", slurm("scontrol", "show", "job", job))
 
 
-def test_a_preempted_job_saves_requeues_and_resumes(on_slurm):
+@pytest.mark.parametrize("partition", ["main", "gentle"])  # without and with a grace time
+def test_a_preempted_job_saves_requeues_and_resumes(on_slurm, partition):
     Path("hold").touch()
-    assert sweep("--hold-while hold", *on_slurm, "--detach") == 0
+    assert sweep("--hold-while hold", *on_slurm, "--detach", "--slurm-partition", partition) == 0
     (job,) = queue()
     wait_for(held)
     slurm("sbatch", "--partition=urgent", "--cpus-per-task=2", "--output=/dev/null", "--wrap=true")

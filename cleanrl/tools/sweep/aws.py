@@ -138,7 +138,7 @@ class AwsBatch(Backend):
         definition, included = self.job_definition(), self.upload_inputs(runs)
         for first in range(0, len(runs), LARGEST_ARRAY):
             array, order = runs[first : first + LARGEST_ARRAY], f".orders/{secrets.token_hex(8)}.json"
-            # The working directory, which holds --aws-include, stands in for this machine's.
+            # A job's working directory holds --aws-include, and stands in for ours.
             entries = [asdict(run) | {"import_path": os.path.relpath(run.import_path)} for run in array]
             self.storage.write(order, json.dumps({"runs": entries, "cores": self.cores, "included": included}).encode())
             variables = {"SWEEP_BUCKET": self.storage.bucket, "SWEEP_PREFIX": self.storage.prefix, "SWEEP_ORDER": order}
@@ -165,7 +165,9 @@ class AwsBatch(Backend):
 
     def latest_jobs(self) -> dict[str, dict[str, Any]]:
         """For each run, Batch's summary of its latest job. Batch forgets a job some days after its end."""
-        ids, described, latest = list(self.known_jobs()), {}, {}
+        ids = list(self.known_jobs())
+        described: dict[str, dict[str, Any]] = {}
+        latest: dict[str, dict[str, Any]] = {}
         for first in range(0, len(ids), MOST_IDS_TO_DESCRIBE):
             answer = self.batch.describe_jobs(jobs=ids[first : first + MOST_IDS_TO_DESCRIBE])
             described |= {job["jobId"]: job for job in answer["jobs"]}

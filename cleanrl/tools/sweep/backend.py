@@ -13,6 +13,7 @@ from cleanrl.tools.sweep.plan import Plan, Run
 class Backend(ABC):
     poll_seconds: float  # between calls of `active`
     is_remote: bool  # whether runs outlive this process
+    where_to_look = ""  # ends the sentence about runs that vanished
 
     def __init__(self, root: Path, options: argparse.Namespace) -> None:
         self.root, self.options = root, options

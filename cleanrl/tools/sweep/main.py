@@ -64,7 +64,7 @@ def sweep(plan: Plan, backend: Backend) -> int:
     states = states_of(root, names, active)
     unfinished = [name for name in names if states[name] != "finished"]
     to_submit = [run for run in plan.runs if states[run.name] != "finished" and run.name not in active]
-    print(f"{len(names):,} runs in {options.output_dir}: {report.tally(states.values())}.", flush=True)
+    print(report.overview(states), flush=True)
 
     with launch.noting_signals() as signals:
         if to_submit:
@@ -88,6 +88,8 @@ def sweep(plan: Plan, backend: Backend) -> int:
     if set(states.values()) == {"finished"}:
         print(f"See the curves: cleanrl plot {shlex.quote(str(options.output_dir))} --output curves.png")
         return 0
+    if not signals and {"new", "stopped"} & set(states.values()):
+        print(f"Some runs were cancelled or killed from outside{backend.where_to_look}.")
     print("Type the same command again to go on with those that have not finished.")
     return 128 + signals[0] if signals else 1
 

@@ -21,6 +21,10 @@ def tally(states: Iterable[str]) -> str:
     return ", ".join(f"{counts[word]:,} {word}" for word in STATES if counts[word])
 
 
+def overview(states: dict[str, str]) -> str:
+    return f"{len(states):,} run{'' if len(states) == 1 else 's'}: {tally(states.values())}."
+
+
 def score_of(folder: Path) -> float | None:
     returns = read_json(folder / "result.json").get("eval_returns")
     return statistics.fmean(returns) if returns else None
@@ -41,7 +45,7 @@ def show_plan(plan: Plan, root: Path, states: dict[str, str]) -> None:
         print(f"# {states[run.name]}: {run.name}")
         if states[run.name] != "finished":
             print(shlex.join(run.words(root)))
-    print(f"# {len(plan.runs):,} runs: {tally(states.values())}. This was a dry run, and nothing was written.")
+    print(f"# {overview(states)} This was a dry run, and nothing was written.")
 
 
 class Progress:
@@ -105,7 +109,7 @@ def show_results(root: Path, states: dict[str, str]) -> None:
         for name in names:
             log = root / name / state.LOG
             print(f"  {log if log.exists() else log.parent}")
-    print(f"\n{len(states):,} runs: {tally(states.values())}.")
+    print(f"\n{overview(states)}")
 
 
 def summarize(scores: list[float | None]) -> str:

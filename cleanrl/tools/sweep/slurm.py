@@ -30,19 +30,25 @@ SET_BY_SWEEP = ["array", "job-name", "signal", "output", "error", "chdir", "time
 
 
 def work(root: Path, cores: int, run: Run) -> None:
-    """A job. SIGINT is the warning of its time limit. SIGTERM is `scancel`, or a preemption that Slurm requeues."""
+    """A job. SIGINT is the warning of its time limit, and SIGTERM comes from `scancel` or a preemption."""
+    array, task = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
+    job = f"{array}_{task}" if array else os.environ["SLURM_JOB_ID"]  # a plain id can also name the whole array
     with launch.noting_signals() as signals:
         status = run_as_job(run, root, cores, signals)
-        if status > 128 and signal.SIGINT in signals:
+        if status in state.STOPPED and must_requeue_itself(job, was_warned=signal.SIGINT in signals):
             if int(os.environ.get("SLURM_RESTART_COUNT", 0)) >= MOST_RESTARTS:
                 state.record_failure(root / run.name, f"unfinished after {MOST_RESTARTS} restarts")
             else:
-                array, task = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
-                # The plain id of an array's last task also names the whole array.
-                job = f"{array}_{task}" if array else os.environ["SLURM_JOB_ID"]
                 subprocess.run(["scontrol", "requeue", job], check=False)
     if status:
         sys.exit(status)
+
+
+def must_requeue_itself(job: str, was_warned: bool) -> bool:
+    """Slurm requeues a job that it preempts outright, but not one that exits in its grace time or near its limit."""
+    description = subprocess.run(["scontrol", "show", "job", job], capture_output=True, text=True).stdout
+    is_preempted = re.search(r"\bPreemptTime=\d", description) is not None
+    return "JobState=RUNNING" in description and (was_warned or is_preempted)  # a cancelled job stays so
 
 
 def read_sbatch_options(texts: list[str]) -> dict[str, str | bool]:
@@ -68,6 +74,7 @@ class Slurm(Backend):
                 raise BadInput(f"--backend slurm needs {program}; run this on a login node, or use --backend local")
         require_extra("slurm", "submitit")
         self.folder = root / ".slurm"
+        self.where_to_look = f"; Slurm's logs are in {self.folder}"
         self.job_name = f"cleanrl-{short_hash(str(root))}"
 
     def prepare(self, plan: Plan) -> str:

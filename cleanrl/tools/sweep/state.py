@@ -67,6 +67,8 @@ def record_exit(folder: Path, status: int, was_asked_to_stop: bool = False) -> N
         record_failure(folder, "exit status 0, but the script wrote no result.json")
     elif status == 128 + signal.SIGKILL:
         record_failure(folder, "killed, perhaps for lack of memory")
+    elif status - 128 in signal.valid_signals():
+        record_failure(folder, f"ended by signal {status - 128} ({signal.strsignal(status - 128)})")
     else:
         last_words = "".join(last_lines(folder / LOG)[-1:])
         record_failure(folder, f"exit status {status}: {last_words}")
