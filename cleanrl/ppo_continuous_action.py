@@ -610,8 +610,9 @@ def load_env(args: Args) -> gym.Env:
     require(isinstance(limit, int) and limit > 0, f"--env-kwargs: max_episode_steps is {limit}; make it a count")
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*is out of date")  # an older version is usually chosen on purpose
-            return TidySteps(gym.make(env_id, **{"disable_env_checker": True, **args.env_kwargs}))
+            # An older version is usually chosen on purpose, and video has a check of its own.
+            warnings.filterwarnings("ignore", ".*(is out of date|possible render_modes)")
+            env = gym.make(env_id, **{"disable_env_checker": True, **args.env_kwargs})
     except gym.error.DependencyNotInstalled as error:
         raise BadInput(f"{source} needs a package that is missing: {error}") from None
     except TypeError as error:
@@ -619,6 +620,11 @@ def load_env(args: Args) -> gym.Env:
         if unknown and unknown[1] in args.env_kwargs:
             raise BadInput(f"--env-kwargs: {env_id} takes no argument {unknown[1]!r}; leave it out") from None
         raise
+    robot: Any = env.unwrapped
+    if hasattr(robot, "mujoco_renderer") and not {"camera_id", "camera_name"} & set(args.env_kwargs):
+        with contextlib.suppress(KeyError):  # Gymnasium's camera stands still; a runner's model has one that follows
+            robot.mujoco_renderer.camera_id = robot.model.camera("track").id
+    return TidySteps(env)
 
 
 def prepare_mujoco(args: Args) -> None:
@@ -641,11 +647,12 @@ class TidySteps(gym.Wrapper):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         self.episode_return, self.episode_length = 0.0, 0
-        return self.env.reset(seed=seed, options=options)[0], {}
+        obs, self.latest_info = self.env.reset(seed=seed, options=options)
+        return obs, {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        # The environment's own info is dropped: batching it is slow, and fails when its types vary.
-        obs, reward, terminated, truncated, _info = self.env.step(action)
+        # The environment's own info stays here: batching it is slow, and fails when its types vary.
+        obs, reward, terminated, truncated, self.latest_info = self.env.step(action)
         reward = float(reward.item() if isinstance(reward, np.ndarray) else reward)
         if not math.isfinite(reward):
             raise FloatingPointError(f"the environment returned a reward of {reward} for the action {action}")

@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -99,6 +100,7 @@ def scripts_with(flag):
 every_script = scripts_where(lambda script: True)
 # For what lies wholly in the bookkeeping and is slow to test; test_sync.py shows that the others have the same text.
 one_script = scripts_where(lambda script: script.name == "ppo")
+needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler: apt install g++")
 
 
 def logged(run, tag):

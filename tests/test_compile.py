@@ -4,11 +4,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from catalog import Script, checkpoint, every_script, one_script
+from catalog import Script, checkpoint, every_script, needs_compiler, one_script
 
 from cleanrl.tools.check.trials import history
 from cleanrl.tools.run_folder import open_run
 from cleanrl.tools.scripts import load_script
+
+pytestmark = needs_compiler
 
 
 def change_in_weights(script, run):

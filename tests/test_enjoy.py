@@ -18,7 +18,6 @@ from enjoy_runs import Toy, bundled, files_here, refusal, register, train
 from PIL import Image, ImageGrab, ImageSequence
 
 from cleanrl.tools import cli
-from cleanrl.tools.enjoy_screens import follow_the_robot
 
 
 @pytest.fixture
@@ -119,7 +118,6 @@ def test_mujoco_is_filmed_with_no_display():
 def test_the_camera_follows_a_robot_unless_the_run_chose_one(env_id, keywords, camera):
     ppo = bundled("ppo_continuous_action")
     envs = ppo.make_envs(ppo.Args(env_id=env_id, env_kwargs=keywords), evaluation=True)
-    follow_the_robot(envs)
     assert envs.envs[0].unwrapped.mujoco_renderer.camera_id == camera
 
 

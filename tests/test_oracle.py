@@ -22,8 +22,8 @@ def pair_up(ours, theirs):
 
     def check():
         for (our_weight, their_weight), before in zip(pairs, start, strict=True):
-            assert not torch.equal(our_weight, before)
-            assert_close(our_weight, their_weight.view_as(our_weight), atol=2e-5, rtol=0)
+            # By norm, since rounding can tip a single ReLU over, and Adam magnifies that for its weights.
+            assert (our_weight - their_weight.view_as(our_weight)).norm() < 0.01 * (our_weight - before).norm()
 
     return check
 

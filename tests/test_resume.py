@@ -12,7 +12,7 @@ from pathlib import Path
 import probes
 import pytest
 import torch
-from catalog import BY_NAME, Script, checkpoint, every_script, logged, one_script, result
+from catalog import BY_NAME, Script, checkpoint, every_script, logged, needs_compiler, one_script, result
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.testing import assert_close
 
@@ -44,7 +44,7 @@ def kill(script, flags, number, step):
 
 
 @every_script
-@pytest.mark.parametrize("compile", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=needs_compiler)], ids=["eager", "compiled"])
 def test_resuming_after_each_kind_of_kill(script, compile):
     # Hopper's contacts show up a state that is restored only nearly; HalfCheetah would hide it.
     task = (DOOMED, {"inner": "Hopper-v5" if script.continuous else "CartPole-v1", "max_episode_steps": 25})

@@ -1,5 +1,6 @@
 """TensorBoard, Weights & Biases and videos, each read back."""
 
+import ctypes.util
 import json
 import struct
 from pathlib import Path
@@ -91,6 +92,8 @@ def test_videos_of_an_environment_with_no_frame_rate(script):
 
 @scripts_where(lambda script: script.name.startswith("ppo"))
 def test_real_environments_are_filmed_with_no_display(script):
+    if script.continuous and not ctypes.util.find_library("OSMesa"):
+        pytest.skip("needs software rendering: apt install libosmesa6")
     task = ("Hopper-v5", {"max_episode_steps": 4}) if script.continuous else ("CartPole-v1", {"max_episode_steps": 9})
     process = script.launch(script.flags(*task, capture_video=True, eval_frequency=128))
     assert (process.communicate()[1], process.returncode) == ("", 0)

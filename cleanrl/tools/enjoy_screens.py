@@ -26,16 +26,6 @@ def has_display() -> bool:
     return sys.platform in ("darwin", "win32") or bool(os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"))
 
 
-def follow_the_robot(envs: Any) -> None:
-    """Gymnasium 1.4 leaves MuJoCo's camera standing, so a runner soon leaves the picture. Use the model's own."""
-    for wrapped in getattr(envs.unwrapped, "envs", []):
-        env = wrapped.unwrapped
-        is_chosen = any(getattr(env, name, None) is not None for name in ["camera_id", "camera_name"])
-        if hasattr(env, "mujoco_renderer") and not is_chosen:
-            with contextlib.suppress(KeyError):  # a robot that stays in place has no such camera
-                env.mujoco_renderer.camera_id = env.model.camera("track").id
-
-
 class Screen(abc.ABC):
     """Takes frames from an environment. Drawing is slow, so steps that come faster than `max_fps` are left out."""
 
@@ -46,8 +36,6 @@ class Screen(abc.ABC):
         self.steps = 0
 
     def on_step(self, envs: Any) -> None:
-        if self.steps == 0:
-            follow_the_robot(envs)
         pace = self.steps_per_second or envs.metadata.get("render_fps") or 30
         stride = math.ceil(pace / self.max_fps)
         if self.steps % stride == 0:
