@@ -239,6 +239,16 @@ def test_runs_save_even_when_the_sweep_is_killed_outright():
     assert read(folder, "checkpoint.pt") == {"step": 5}
 
 
+def test_ctrl_c_saves_when_it_has_also_ended_the_reader_of_the_output():
+    Path("hold").touch()
+    with in_background(sweep_words("--hold-while hold")) as process:
+        (folder,) = wait_for(held)
+        process.stdout.close()
+        press_ctrl_c(process)
+        assert process.wait(60) == 128 + signal.SIGPIPE
+    assert (state.state_of(folder), read(folder, "checkpoint.pt")) == ("stopped", {"step": 5})
+
+
 def test_a_script_under_a_launcher_gets_time_to_save():
     Path("hold").touch()
     Path("launcher").write_text('"$@"\necho this keeps the shell from replacing itself')

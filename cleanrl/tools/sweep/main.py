@@ -4,6 +4,7 @@ import argparse
 import os
 import shlex
 import signal
+import sys
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -20,6 +21,16 @@ from cleanrl.tools.sweep.slurm import Slurm
 
 
 def run(options: argparse.Namespace) -> int:
+    try:
+        status = carry_out(options)
+        sys.stdout.flush()
+    except BrokenPipeError:  # `head` has seen enough, or Ctrl-C has ended `tee`; any runs here have saved by now
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
+        return 128 + signal.SIGPIPE
+    return status
+
+
+def carry_out(options: argparse.Namespace) -> int:
     check_options(options)
     root = options.output_dir.resolve()
     if options.status or options.cancel:
