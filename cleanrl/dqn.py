@@ -5,7 +5,8 @@ trained towards the reward plus its own estimate of the next state. Two things k
 at random from a replay buffer, and the estimate comes from a target network that is held still for a while.
 
 Paper: Mnih et al. 2015, "Human-level control through deep reinforcement learning", doi:10.1038/nature14236
-Departures: a small dense network for state observations, Adam for RMSProp, and no clipping of errors or rewards.
+Departures: a small dense network for state observations, Adam for RMSProp, no clipping of errors or rewards, and
+greedy evaluation. The target network's period counts environment steps, where the paper's C counts updates.
 A time limit is not the end of the task, so its last observation is bootstrapped from.
 
     pip install torch gymnasium tensorboard tyro pydantic tqdm filelock threadpoolctl
@@ -24,6 +25,12 @@ import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
+# A few helpers stand at the end of the file, with the bookkeeping:
+#   Adam(...).minimize(loss)  zero_grad, backward and step in one call
+#   on_arrays(module)         the module as a function of NumPy arrays, which is faster for acting
+#   true_next_obs(obs, info)  what each action led to, even where the environment has since been reset
+#   OutputLayer               nn.Linear, kept in float32 under --bf16
+
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
 PREFERS_GPU = False  # for --device auto: networks this small are faster on a CPU
@@ -41,7 +48,7 @@ class Args:
     buffer_size: PositiveInt = 10_000  # transitions kept for replay (N in the paper)
     batch_size: PositiveInt = 128  # transitions in each gradient step
     gamma: Fraction = 0.99  # discount factor
-    target_network_frequency: PositiveInt = 500  # steps between updates of the target network (C)
+    target_network_frequency: PositiveInt = 500  # steps between updates of the target network
     tau: Fraction = 1.0  # how far each of those moves it; 1 is a copy
     start_e: Fraction = 1.0  # the chance of a random action at the start (epsilon)
     end_e: Fraction = 0.05  # the chance that it falls to
@@ -69,7 +76,7 @@ class Args:
     wandb_entity: str | None = None  # the W&B user or team
     device: str = "auto"  # auto, cpu, cuda, cuda:N or mps
     cuda: bool = True  # --no-cuda keeps the run on the CPU
-    torch_deterministic: bool = True  # on a GPU, use only kernels that repeat their results
+    torch_deterministic: bool = True  # on a GPU, cuDNN and the compiler pick only kernels that repeat their results
     num_threads: PositiveInt = 1  # threads for torch and NumPy
     async_envs: bool = False  # one process for each environment; pays off when a step is slow
     compile: bool | None = None  # --compile or --no-compile; by default, long runs compile their update
@@ -98,7 +105,7 @@ def relu_network(inputs: int, first: int, second: int, outputs: int) -> nn.Seque
         nn.ReLU(),
         nn.Linear(first, second),
         nn.ReLU(),
-        nn.Linear(second, outputs),
+        OutputLayer(second, outputs),
     )
 
 
@@ -186,9 +193,9 @@ def move_towards(target: nn.Module, source: nn.Module, tau: float) -> None:
 def dqn_update(agent: Agent, optimizer: "Adam", batch: Transitions, gamma: float) -> dict[str, Tensor]:
     """One gradient step on the paper's loss, (r + gamma max Q'(s', a') - Q(s, a))^2. Returns the figures to log."""
     with torch.no_grad():
-        next_values = agent.target_network(batch.next_obs).float().amax(-1)
+        next_values = agent.target_network(batch.next_obs).amax(-1)
         targets = td_target(batch.rewards, next_values, batch.terminated, gamma)
-    q_values = agent.q_network(batch.obs).float().gather(-1, batch.actions.unsqueeze(-1)).squeeze(-1)
+    q_values = agent.q_network(batch.obs).gather(-1, batch.actions.unsqueeze(-1)).squeeze(-1)
     loss = (targets - q_values).square().mean()
     optimizer.minimize(loss)
     return {"losses/td_loss": loss.detach(), "losses/q_values": q_values.detach().mean()}
@@ -259,6 +266,7 @@ import glob
 import importlib
 import importlib.metadata
 import importlib.util
+import io
 import itertools
 import json
 import multiprocessing
@@ -294,11 +302,13 @@ RUN_FILES = ["args.json", "meta.json", "script.py", "metrics.jsonl", "model.pt",
 SOURCE = Path(__file__).read_bytes()  # read now, in case the file is edited while it runs
 DISK_FULL = [errno.ENOSPC, errno.EDQUOT, errno.EFBIG]
 STOP_SIGNALS = [signal.SIGINT, signal.SIGTERM]
+if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+    STOP_SIGNALS.append(signal.SIGHUP)
 GOALS = ["total_timesteps", "stop_return", "stop_patience"]
 # These say when a run ends, and where and how it executes. A resumed run may change no other flag.
 FREE_ON_RESUME = {
     *GOALS,
-    *("run_dir", "resume", "config", "checkpoint_minutes", "save_model", "capture_video"),
+    *("run_dir", "resume", "config", "checkpoint_minutes", "capture_video"),
     *("track", "wandb_project_name", "wandb_entity", "device", "cuda", "num_threads", "async_envs", "compile"),
 }
 
@@ -308,7 +318,7 @@ class BadInput(Exception):
 
 
 class WriteFailed(Exception):
-    """The disk is full, or refuses a file."""
+    """The disk, or W&B, will not take what the run writes."""
 
 
 def require(condition: Any, message: str) -> None:
@@ -320,10 +330,14 @@ def require_package(module: str, package: str, needed_by: str) -> None:
     require(importlib.util.find_spec(module), f"{needed_by} needs a package that is missing: pip install {package}")
 
 
-def say(message: str) -> None:
-    """Print a line without tearing the progress bar."""
-    tqdm.write(message)
-    sys.stdout.flush()
+def say(message: str, is_error: bool = False) -> None:
+    """Print a line without tearing the progress bar. If its reader has gone, the run carries on in silence."""
+    stream = sys.stderr if is_error else sys.stdout
+    try:
+        tqdm.write(message, stream)
+        stream.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 # ---- Flags -----------------------------------------------------------------------------------------------------------
@@ -413,10 +427,12 @@ def read_stored_run(folder: Path, resume: bool) -> tuple[dict[str, Any], dict[st
 def resolve_args(words: list[str]) -> tuple[Args, dict[str, Any], dict[str, Any]]:
     """The command line wins over --config, and both over stored flags. Also returns the stored flags and metadata."""
     flags = read_command_line(words)
+    repeated = {}
     if flags.get("config") is not None:
         path, source = Path(flags["config"]), f"--config {flags['config']}"
         defaults = check_flags(read_table(path, source), f"{source}: ")
-        if path.suffix == ".json":  # another run's flags: repeat it in a folder of our own
+        if path.suffix == ".json":  # another run's flags: repeat it in a folder of our own, on what this machine has
+            repeated = {name: defaults.pop(name) for name in ["device", "compile"] if name in defaults}
             defaults |= {"run_dir": None, "resume": False}
         flags = defaults | flags
     folder, resume = flags.get("run_dir"), flags.get("resume", False)
@@ -427,7 +443,12 @@ def resolve_args(words: list[str]) -> tuple[Args, dict[str, Any], dict[str, Any]
         given = flags.get(name, value)
         is_allowed = given >= value if name == "total_timesteps" else given == value or name in FREE_ON_RESUME
         require(is_allowed, f"{flag(name)} {given}: the run in {folder} has {value}; keep that, or use a new --run-dir")
-    args = Args(**(stored | flags))
+    args = Args(**(repeated | stored | flags))
+    # What an earlier run chose holds only where this machine allows it.
+    if "device" not in flags and (args.device not in present_devices() or not args.cuda):
+        args.device = "auto"
+    if "compile" not in flags and args.compile and not shutil.which(compiler_name()):
+        args.compile = None
     require(args.seed < 2**32, f"--seed {args.seed} is too large; choose one below {2**32}")
     require(
         0 < args.eval_frequency <= args.total_timesteps or (args.stop_return is None and args.stop_patience is None),
@@ -445,10 +466,19 @@ def show_help() -> None:
     tyro.cli(Args, args=["--help"], registry=registry)
 
 
-def choose_device(args: Args) -> torch.device:
+def present_devices() -> list[str]:
     present = ["cpu", "mps"] if torch.backends.mps.is_available() else ["cpu"]
     if torch.cuda.is_available():
         present += ["cuda", *[f"cuda:{index}" for index in range(torch.cuda.device_count())]]
+    return present
+
+
+def compiler_name() -> str:
+    return os.environ.get("CXX", {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++"))
+
+
+def choose_device(args: Args) -> torch.device:
+    present = present_devices()
     if args.device == "auto":
         return torch.device("cuda" if PREFERS_GPU and args.cuda and "cuda" in present else "cpu")
     require(args.device in present, f"--device {args.device} is not on this machine; choose auto, {', '.join(present)}")
@@ -457,7 +487,7 @@ def choose_device(args: Args) -> torch.device:
 
 
 def choose_to_compile(args: Args) -> bool:
-    compiler = os.environ.get("CXX", {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++"))
+    compiler = compiler_name()
     is_wanted = args.total_timesteps >= COMPILE_FROM_STEPS and args.device != "mps"
     if args.compile is not None:
         is_wanted = args.compile
@@ -491,7 +521,7 @@ def load_env(args: Args) -> gym.Env:
         raise BadInput(f"{source} is not registered; did you mean {suggestion}?")
     entry_point = str(versions[-1].entry_point)
     require("mujoco_py" not in entry_point, f"{source} is no longer in Gymnasium; use {versions[-1].name}-v5")
-    if "mujoco" in entry_point:
+    if "mujoco" in entry_point or (module and sys.modules.get("mujoco")):
         prepare_mujoco(args)
     limit = args.env_kwargs.get("max_episode_steps", 1)
     require(isinstance(limit, int) and limit > 0, f"--env-kwargs: max_episode_steps is {limit}; make it a count")
@@ -534,7 +564,10 @@ class TidySteps(gym.Wrapper):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         self.episode_return, self.episode_length = 0.0, 0
-        obs, self.latest_info = self.env.reset(seed=seed, options=options)
+        outcome = self.env.reset(seed=seed, options=options)
+        if not isinstance(outcome, tuple) or len(outcome) != 2:
+            raise gym.error.Error("its reset must return (observation, info), as Gymnasium's do")
+        obs, self.latest_info = outcome
         return obs, {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
@@ -556,11 +589,14 @@ class FlatObservations(gym.ObservationWrapper):
         self.space = env.observation_space
         require(self.space.is_np_flattenable, f"--env-id: {self.space} observations have no fixed size; encode them")
         self.is_array = isinstance(self.space, gym.spaces.Box)
-        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (gym.spaces.flatdim(self.space),))
+        self.size = gym.spaces.flatdim(self.space)
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (self.size,))
 
     def observation(self, observation: Any) -> np.ndarray:
         numbers = observation if self.is_array else gym.spaces.flatten(self.space, observation)
         flat = np.array(numbers, np.float32).ravel()
+        if flat.size != self.size:
+            raise gym.error.Error(f"it returned {flat.size} numbers for {self.space}; mend its observation_space")
         if np.count_nonzero(np.isfinite(flat)) < flat.size:
             raise FloatingPointError(f"the environment returned an observation with {flat[~np.isfinite(flat)][0]}")
         return flat
@@ -570,6 +606,7 @@ class Replayable(gym.Wrapper):
     """The outermost wrapper. It seeds each episode and records its actions, so a new process can play back to here.
 
     Pickling would not do: MuJoCo and Atari environments unpickle, without complaint, as new ones.
+    The episode before is played back too, so that there is something to compare just after a reset.
     """
 
     MAX_BYTES = 2**22  # an episode that never ends must not fill the memory
@@ -579,18 +616,23 @@ class Replayable(gym.Wrapper):
         self.index, self.evaluation = index, evaluation
         self.action_dtype, self.action_shape = env.action_space.dtype, env.action_space.shape or ()
         self.is_discrete = isinstance(env.action_space, gym.spaces.Discrete)
-        self.seed, self.episode, self.is_game_over = 0, -1, True
+        self.begin_at(seed=0, episode=0)
+
+    def begin_at(self, seed: int, episode: int) -> None:
+        """Make the next reset start this episode, with no history."""
+        self.seed, self.episode, self.is_game_over = seed, episode - 1, True
+        self.actions, self.last_return = bytearray(), 0.0
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         if options and "recordings" in options:
             return self.replay(options["recordings"][self.index])
         if seed is not None:
-            self.seed, self.episode, self.is_game_over = seed, -1, True
+            self.begin_at(seed, episode=0)
         if not self.is_game_over:
             self.obs, info = self.env.reset(options=options)
             return self.obs, info
         self.episode += 1
-        self.actions, self.is_game_over = bytearray(), False
+        self.last_actions, self.actions, self.is_game_over = self.actions, bytearray(), False
         # Hashing keeps apart the streams of all runs, environments and episodes.
         hashed = np.random.SeedSequence([self.seed, self.index, self.evaluation, self.episode]).generate_state(5) >> 1
         # A loosely written environment may draw on any of these generators, whatever its `reset` does with the seed.
@@ -609,18 +651,22 @@ class Replayable(gym.Wrapper):
         self.obs, reward, terminated, truncated, info = self.env.step(action.item() if self.is_discrete else action)
         if (terminated or truncated) and not info.get("game_goes_on"):  # as it does after a lost life
             self.is_game_over = True
-            score, length = self.get_wrapper_attr("episode_return"), self.get_wrapper_attr("episode_length")
-            info = info | {"episode": {"r": score, "l": length}}
+            self.last_return = self.get_wrapper_attr("episode_return")
+            info = info | {"episode": {"r": self.last_return, "l": self.get_wrapper_attr("episode_length")}}
         return self.obs, reward, terminated, truncated, info
 
     def recording(self) -> dict[str, Any]:
         checksum = zlib.crc32(np.asarray(gym.spaces.flatten(self.observation_space, self.obs)).tobytes())
-        outcome = [checksum, self.get_wrapper_attr("episode_return")]
-        return {"seed": self.seed, "episode": self.episode, "actions": self.actions.hex(), "outcome": outcome}
+        return {
+            "seed": self.seed,
+            "episode": self.episode - 1 if self.last_actions else self.episode,
+            "actions": (self.last_actions + self.actions).hex(),
+            "outcome": [checksum, self.last_return, self.get_wrapper_attr("episode_return")],
+        }
 
     def replay(self, recording: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        """Play a recorded episode again. If that leads somewhere else, start the next one."""
-        self.seed, self.episode, self.is_game_over = recording["seed"], recording["episode"] - 1, True
+        """Play a recording again. If that leads somewhere else, start a new episode."""
+        self.begin_at(recording["seed"], recording["episode"])
         self.reset()
         actions = np.frombuffer(bytes.fromhex(recording["actions"]), self.action_dtype)
         for action in actions.reshape(-1, *self.action_shape):
@@ -629,7 +675,7 @@ class Replayable(gym.Wrapper):
                 self.reset()
         if self.recording() == recording:
             return self.obs, {"replayed": True}
-        self.is_game_over = True
+        self.begin_at(recording["seed"], recording["episode"] + 2)
         return self.reset()
 
 
@@ -725,6 +771,14 @@ class Adam(nn.Module):
                 weight.sub_(part.view_as(weight))
 
 
+class OutputLayer(nn.Linear):
+    """Stays in float32 under --bf16, which would round a value near 100 to the nearest half."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        with torch.autocast(inputs.device.type, enabled=False):
+            return super().forward(inputs.float())
+
+
 def on_arrays(module: nn.Module) -> Callable[[np.ndarray], np.ndarray]:
     """`module` as a function of float32 arrays, without gradients.
 
@@ -747,8 +801,8 @@ def on_arrays(module: nn.Module) -> Callable[[np.ndarray], np.ndarray]:
     if type(module) is nn.Sequential:
         layers = [on_arrays(layer) for layer in module]
         return through_layers
-    if type(module) is nn.Linear and module.bias is not None:
-        weight, bias = module.weight.detach().numpy().T, module.bias.detach().numpy()
+    if type(module) in (nn.Linear, OutputLayer) and module.bias is not None:
+        weight, bias = module.state_dict()["weight"].numpy().T, module.state_dict()["bias"].numpy()
         return lambda inputs: inputs.dot(weight) + bias
     if vars(type(module)).get("runs_on_arrays"):
         views = {name: buffer.numpy() for name, buffer in module.named_buffers()}
@@ -854,6 +908,8 @@ def load_tensors(path: Path, complaint: str) -> Any:
         with zipfile.ZipFile(path) as archive:
             require(archive.testzip() is None, complaint)  # torch.load skips the checksums
         return torch.load(path, map_location="cpu", weights_only=True)
+    except (PermissionError, MemoryError):
+        raise
     except Exception:  # damage shows as almost any kind of error
         raise BadInput(complaint) from None
 
@@ -878,21 +934,25 @@ def describe_run(words: list[str]) -> dict[str, Any]:
 
 
 class Logs:
-    """metrics.jsonl and TensorBoard's event file, cut back to `sizes` bytes, and W&B."""
+    """metrics.jsonl, TensorBoard's event files and W&B. The files are first cut back to their `sizes` in bytes."""
 
-    def __init__(self, folder: Path, sizes: list[int], args: Args, run_id: str) -> None:
-        self.files = [(folder / name).open("ab") for name in ["metrics.jsonl", "events.out.tfevents.0"]]
-        for file, size in zip(self.files, sizes, strict=True):
-            file.truncate(min(size, file.tell()))
+    def __init__(self, folder: Path, sizes: dict[str, int], args: Args, run_id: str) -> None:
+        for path in [*folder.glob("metrics.jsonl"), *folder.glob(f"events.out.tfevents.*.{run_id}")]:
+            os.truncate(path, min(sizes.get(path.name, 0), path.stat().st_size))
+        # Each part of a run has its own event file, since an open TensorBoard loses its place in one that was cut.
+        names = ["metrics.jsonl", f"events.out.tfevents.{time.time_ns()}.{run_id}"]
+        self.sizes, self.files = sizes, [(folder / name).open("ab") for name in names]
         self.events = RecordWriter(self.files[1])
-        if sizes[1] == 0:
-            self.events.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+        self.events.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
         self.wandb: Any = None
         if args.track:
             import wandb
 
-            project, entity, name = args.wandb_project_name, args.wandb_entity, folder.resolve().name
-            self.wandb = wandb.init(entity, project, folder, id=run_id, name=name, group=args.exp_name, resume="allow")
+            place: Any = {"project": args.wandb_project_name, "entity": args.wandb_entity, "group": args.exp_name}
+            try:
+                self.wandb = wandb.init(**place, name=folder.resolve().name, id=run_id, resume="allow", dir=folder)
+            except wandb.Error as error:
+                raise WriteFailed(f"W&B refused the run ({error})") from None
             self.wandb.config.update(asdict(args), allow_val_change=True)
             self.wandb.define_metric("*", step_metric="global_step")
             self.wandb.save(glob.escape(str(folder / "script.py")), base_path=folder, policy="now")
@@ -917,12 +977,12 @@ class Logs:
         for file in self.files:
             file.flush()
 
-    def sync(self) -> list[int]:
+    def sync(self) -> dict[str, int]:
         """Put the files on disk, and return their sizes."""
         self.flush()
         for file in self.files:
             os.fsync(file.fileno())
-        return [os.fstat(file.fileno()).st_size for file in self.files]
+        return self.sizes | {Path(file.name).name: os.fstat(file.fileno()).st_size for file in self.files}
 
     def close(self, exit_code: int) -> None:
         for file in self.files:
@@ -972,7 +1032,7 @@ class Run:
         self.logs: Logs
         self.signal = 0  # the number of the signal that asked for a stop
         self.signalled_at = 0.0
-        self.global_step = self.evaluated_step = 0
+        self.global_step = self.evaluated_step = self.saved_step = 0
         self.scores: list[float] = []  # the mean return of each periodic evaluation
         self.best_weights: dict[str, Tensor] | None = None
         self.recent_returns: list[float] = []
@@ -1028,10 +1088,14 @@ class Run:
         self.folder = Path(args.run_dir or Path("runs", re.sub(r"[^\w.-]", "-", name)))
         if args.init_from is not None and not os.path.exists(self.folder / "checkpoint.pt"):
             self.load_initial_weights(Path(args.init_from))
-        obs, _ = envs.reset(seed=args.seed)
+        try:
+            obs, _ = envs.reset(seed=args.seed)
+        except gym.error.Error as error:
+            raise BadInput(f"--env-id {args.env_id}: {error}") from None
+        self.require_plain_pieces()
         self.claim_folder()
-        log_sizes = [0, 0]
-        if (self.folder / "checkpoint.pt").exists():
+        log_sizes: dict[str, int] = {}
+        if (self.folder / "checkpoint.pt").exists() or self.meta.get("has_checkpoint"):
             obs, log_sizes = self.restore()
         for number in STOP_SIGNALS:
             self.cleanup.callback(signal.signal, number, signal.signal(number, self.on_signal))
@@ -1059,6 +1123,14 @@ class Run:
         except (RuntimeError, TypeError):
             raise BadInput(f"--init-from: {path} fits another agent; use weights of this script and task") from None
 
+    def require_plain_pieces(self) -> None:
+        """Find out now, and not at a resume, if a checkpoint could not be read back."""
+        for name, piece in self.pieces.items():
+            torch.save(piece.state_dict(), trial := io.BytesIO())
+            trial.seek(0)
+            unsafe = torch.serialization.get_unsafe_globals_in_checkpoint(trial)
+            require(not unsafe, f"run.start: the state_dict of {name} may hold tensors and plain values, not {unsafe}")
+
     def claim_folder(self) -> None:
         source = f"--run-dir {self.folder}"
         try:
@@ -1071,11 +1143,11 @@ class Run:
         stored, _ = read_stored_run(self.folder, self.args.resume)
         require(stored == self.stored, f"{source} was changed by another process just now; try again")
 
-    def restore(self) -> tuple[Any, list[int]]:
+    def restore(self) -> tuple[Any, dict[str, int]]:
         """Load the checkpoint. Returns the observations, and the sizes that the logs had."""
         path = self.folder / "checkpoint.pt"
-        mend = "restore it from a backup, or move it away to start the run over"
-        checkpoint = load_tensors(path, f"--resume: {path} is damaged or is no checkpoint; {mend}")
+        mend = f"restore it from a backup, or start a new run with --init-from {self.folder}"
+        checkpoint = load_tensors(path, f"--resume: {path} is missing or damaged; {mend}")
         is_ours = isinstance(checkpoint, dict) and checkpoint.get("id") == self.meta["id"]
         require(is_ours, f"--resume: {path} belongs to another run; {mend}")
         try:
@@ -1085,7 +1157,7 @@ class Run:
             raise BadInput(f"--resume: {path} does not fit this {name}; resume with the run's own script.py") from None
         for name in self.PROGRESS:
             setattr(self, name, checkpoint[name])
-        self.earlier_seconds = checkpoint["wall_seconds"]
+        self.earlier_seconds, self.saved_step = checkpoint["wall_seconds"], self.global_step
         obs, info = self.envs.reset(options={"recordings": checkpoint["recordings"]})
         set_random_state(checkpoint["random_state"])
         self.rng.bit_generator.state = checkpoint["rng"]
@@ -1108,6 +1180,8 @@ class Run:
         """Ask `keep_going` to save and stop. A second Ctrl-C, a moment later, does not wait for that."""
         if self.signal and number == signal.SIGINT and time.monotonic() > self.signalled_at + 1:
             raise KeyboardInterrupt
+        if not self.signal and number == signal.SIGINT and sys.stderr.isatty():
+            os.write(2, b"\nSaving. A second Ctrl-C would leave without it.\n")
         self.signal, self.signalled_at = number, time.monotonic()
 
     def stop_if_asked(self, _envs: Any = None) -> None:
@@ -1117,7 +1191,7 @@ class Run:
     def keep_going(self, steps: int) -> bool:
         """Whether to play `steps` more. Between iterations the state is whole, so this is where it is saved."""
         args = self.args
-        if args.eval_frequency and self.global_step // args.eval_frequency > self.evaluated_step // args.eval_frequency:
+        if self.is_evaluation_due(self.global_step):
             with contextlib.suppress(InterruptedError):  # a resumed run does it again
                 self.evaluate_periodically()
         now = time.monotonic()
@@ -1128,6 +1202,10 @@ class Run:
         if now > self.shown_at + 0.2:
             self.show_progress(now)
         return not is_over
+
+    def is_evaluation_due(self, step: int) -> bool:
+        period = self.args.eval_frequency
+        return period > 0 and step // period > self.evaluated_step // period
 
     def reason_to_stop(self) -> str:
         args, scores = self.args, self.scores
@@ -1174,7 +1252,7 @@ class Run:
     def evaluate_periodically(self) -> None:
         # These seeds choose best.pt, so the final scores use others.
         returns = evaluate(self.agent, self.args, self.args.eval_episodes, first_seed=10**6, on_step=self.stop_if_asked)
-        if self.args.capture_video and (len(self.scores) + 1).bit_count() == 1:  # evaluations 1, 2, 4, 8, ...
+        if self.args.capture_video and math.log2(len(self.scores) + 1).is_integer():  # evaluations 1, 2, 4, 8, ...
             self.film_episode()
         score = float(np.mean(returns))
         if score >= max(self.scores, default=-math.inf):
@@ -1207,6 +1285,7 @@ class Run:
                 writer.send(None)
             writer.send(frame)
 
+        self.cleanup.callback(partial.unlink, missing_ok=True)
         with contextlib.ExitStack() as cleanup:
             evaluate(self.agent, with_rendering(self.args), 1, on_step=add_frame)
         partial.replace(path)
@@ -1241,12 +1320,19 @@ class Run:
         }
         with replacing(self.folder / "checkpoint.pt") as file:
             torch.save(checkpoint, file)
-        self.saved_at = time.monotonic()
+        if not self.meta.get("has_checkpoint"):  # from now on, a resume that finds none must not start over
+            self.meta["has_checkpoint"] = True
+            write_json(self.folder / "meta.json", self.meta)
+        self.saved_at, self.saved_step = time.monotonic(), self.global_step
 
     def finish(self) -> None:
         """Score the last weights and the best ones, write result.json, and say what to run next."""
         args = self.args
         self.bar.close()
+        if reason := self.reason_to_stop():
+            say(f"Stopped early: {reason}.")
+        elif self.is_evaluation_due(args.total_timesteps):  # the last rollout ended just short of it
+            self.evaluate_periodically()
         returns = evaluate(self.agent, args, args.eval_episodes, on_step=self.stop_if_asked)
         result = {"global_step": self.global_step, "wall_seconds": self.seconds(), "eval_returns": returns}
         for score in returns:
@@ -1258,8 +1344,6 @@ class Run:
             result["best_eval_returns"] = evaluate(self.agent, args, args.eval_episodes, on_step=self.stop_if_asked)
         self.logs.sync()
         write_json(self.folder / "result.json", result)
-        if self.reason_to_stop():
-            say(f"Stopped early: {self.reason_to_stop()}.")
         report(args, result)
 
 
@@ -1274,7 +1358,8 @@ def report(args: Args, result: dict[str, Any]) -> None:
             say(f"{label} weights: return {np.mean(returns):.1f} +/- {np.std(returns):.1f} in {len(returns)} episodes")
     say(f"Run folder:     {args.run_dir}")
     say(f"See the curves: tensorboard --logdir {shlex.quote(str(args.run_dir))}")
-    say(f"Train further:  {resume_command(args.run_dir)} --total-timesteps {2 * args.total_timesteps}")
+    lifted = "".join(f" {flag(name)} None" for name in GOALS[1:] if getattr(args, name) is not None)
+    say(f"Train further:  {resume_command(args.run_dir)} --total-timesteps {2 * args.total_timesteps}{lifted}")
 
 
 def main(words: list[str] | None = None) -> int:
@@ -1297,12 +1382,15 @@ def main(words: list[str] | None = None) -> int:
     except BadInput as error:
         status, message = 2, f"error: {error}"
     except (Exception, KeyboardInterrupt) as error:
-        step = run.global_step if run else 0
-        if isinstance(error, KeyboardInterrupt) or (run and run.signal):  # it may have killed a compiler or ffmpeg
+        step, saved = (run.global_step, run.saved_step) if run else (0, 0)
+        kept = f"The last checkpoint is at step {saved:,}." if saved else "No checkpoint had been saved."
+        if isinstance(error, KeyboardInterrupt) or (run and run.signal):
             status = 128 + (run.signal if run and run.signal else signal.SIGINT)
-            message = f"Stopped at step {step:,}."
+            # The signal may also have killed a compiler or a simulator.
+            side_effect = "" if isinstance(error, KeyboardInterrupt | InterruptedError) else f" ({error!r:.200})"
+            message = f"Stopped at step {step:,}{side_effect}. {kept}"
         elif isinstance(error, FloatingPointError | WriteFailed) or getattr(error, "errno", 0) in DISK_FULL:
-            message = f"error: stopped after step {step:,}: {error}. Any earlier checkpoint is intact."
+            message = f"error: stopped after step {step:,}: {error}. {kept}"
         else:
             raise
         if status != 1 and run and run.args.run_dir:
@@ -1317,7 +1405,7 @@ def main(words: list[str] | None = None) -> int:
             with contextlib.suppress(*([OSError, EOFError] if status else [])):
                 run.cleanup.close()
     if message:
-        print(" ".join(message.split("\n")), file=sys.stderr)
+        say(message.replace("\n", " "), is_error=True)
     return status
 
 

@@ -103,6 +103,20 @@ class Hidden(Constant):
         return np.array([random.SystemRandom().random()]), *rest
 
 
+class Curriculum(Constant):
+    """Pays more with each episode. Just after a reset, nothing shows that."""
+
+    episodes = 0
+
+    def begin(self):
+        self.episodes += 1
+        return super().begin()
+
+    def choose(self, choice):
+        obs, _, *rest = super().choose(choice)
+        return obs, float(self.episodes), *rest
+
+
 class Loose(gym.Env):
     """Breaks every convention that Gymnasium lets it break."""
 

@@ -8,6 +8,8 @@ from pathlib import Path
 import filelock
 import pytest
 import torch
+
+import probes
 from catalog import SCRIPTS, contents, every_script, one_script, scripts_where, scripts_with
 
 
@@ -191,6 +193,21 @@ def test_somebody_elses_files(script, name, capsys):
     assert "--run-dir run" in refusal(script, capsys, resume=True)
 
 
+@every_script
+@pytest.mark.parametrize(
+    ("outcome", "expected"), [([0.0], "must return (observation, info)"), (([0, 1], {}), "mend its observation_space")]
+)
+def test_an_environment_that_breaks_gymnasiums_rules(script, outcome, expected, capsys, monkeypatch):
+    monkeypatch.setattr(probes.Constant, "reset", lambda *_, **__: outcome)
+    assert expected in refusal(script, capsys, env=probes.Constant)
+
+
+@one_script
+def test_state_that_could_not_be_read_back(script, capsys, monkeypatch):
+    monkeypatch.setattr(script.module.Adam, "state_dict", lambda self: {"mean": self.mean.numpy()})
+    assert "the state_dict of optimizer" in refusal(script, capsys)
+
+
 class Trap:
     def __reduce__(self):
         return Path.touch, (Path("code ran"),)
@@ -213,9 +230,11 @@ def test_a_damaged_or_foreign_checkpoint(script, capsys):
     flipped = good.replace(weight, bytes([weight[0] ^ 1]) + weight[1:])
     torch.save(Trap(), path)
     damaged = [path.read_bytes(), b"", good[: len(good) // 2], flipped]
-    for data, expected in [*[(data, "is damaged") for data in damaged], (foreign, "belongs to another run")]:
+    for data, expected in [*[(data, "missing or damaged") for data in damaged], (foreign, "belongs to another run")]:
         path.write_bytes(data)
         assert expected in refusal(script, capsys, resume=True, total_timesteps=512)
+    path.unlink()
+    assert "--init-from run" in refusal(script, capsys, resume=True, total_timesteps=512)
     path.write_bytes(good)
     assert script.main(resume=True, total_timesteps=512) == 0
 

@@ -6,12 +6,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from catalog import BY_NAME, SCRIPTS, result
-from mutants import ON_POLICY, REPLAY, plant
 
+from catalog import BY_NAME, SCRIPTS, result
 from cleanrl.tools.check import properties
 from cleanrl.tools.cli import main
 from cleanrl.tools.run_folder import open_run
+from mutants import ON_POLICY, REPLAY, plant
 
 DIAGNOSES = {
     "wrong sign": properties.REWARD,

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from catalog import Script, checkpoint, every_script, needs_compiler, one_script
 
+from catalog import Script, checkpoint, every_script, needs_compiler, one_script
 from cleanrl.tools.check.trials import history
 from cleanrl.tools.run_folder import open_run
 from cleanrl.tools.scripts import load_script
@@ -45,6 +45,17 @@ def test_bf16_steps_the_same_way_and_keeps_float32_weights(script):
     full, half = [script.train(bf16=choice, run_dir=str(choice), **settings) for choice in [False, True]]
     assert 0.9 < torch.cosine_similarity(change_in_weights(script, full), change_in_weights(script, half), dim=0) < 1
     assert torch.bfloat16 not in {weight.dtype for weight in checkpoint(half)["pieces"]["agent"].values()}
+
+
+@one_script
+def test_bf16_does_not_round_large_values(script):
+    torch.manual_seed(0)
+    args = script.module.Args()
+    agent, obs = script.module.Agent(args, script.module.make_envs(args)), torch.linspace(-1, 1, 400).reshape(100, 4)
+    torch.nn.init.constant_(agent.critic[-1].bias, 100)
+    with torch.autocast("cpu", torch.bfloat16):
+        values = agent.value(obs)
+    assert 0 < (values - agent.value(obs)).abs().max() < 0.02
 
 
 @every_script

@@ -1,13 +1,13 @@
 """What is learned and logged where episodes end."""
 
 import numpy as np
-import probes
 import pytest
 import torch
-from catalog import SCRIPTS, Script, checkpoint, every_script, logged, result, scripts_with, spy_on
-from mutants import plant
 
+import probes
+from catalog import SCRIPTS, Script, checkpoint, every_script, logged, result, scripts_with, spy_on
 from cleanrl.tools.scripts import load_script
+from mutants import plant
 
 
 def train_critic(script, env, kwargs=None):

@@ -6,8 +6,8 @@ import json
 from pathlib import Path
 
 import pytest
-from catalog import BY_NAME, TESTS, checkpoint, every_script, one_script, scripts_where
 
+from catalog import BY_NAME, TESTS, checkpoint, every_script, one_script, scripts_where
 from cleanrl.tools.check.trials import first_difference, history
 from cleanrl.tools.run_folder import open_run
 

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from catalog import BY_NAME, ROOT, every_script, result
 
 

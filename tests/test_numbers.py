@@ -4,9 +4,10 @@ import math
 import re
 from pathlib import Path
 
-import probes
 import pytest
 import torch
+
+import probes
 from catalog import BY_NAME, checkpoint, every_script, logged, result, scripts_with, spy_on
 
 

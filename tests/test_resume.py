@@ -2,6 +2,7 @@
 
 import errno
 import io
+import json
 import os
 import resource
 import shutil
@@ -9,14 +10,15 @@ import signal
 import time
 from pathlib import Path
 
-import probes
 import pytest
 import torch
-from catalog import BY_NAME, Script, checkpoint, every_script, logged, needs_compiler, one_script, result
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.testing import assert_close
 
+import probes
+from catalog import BY_NAME, Script, checkpoint, every_script, logged, needs_compiler, one_script, result
 from cleanrl.tools.check.trials import first_difference
+from cleanrl.tools.run_folder import open_run
 from cleanrl.tools.scripts import load_script
 
 DOOMED = "probes:Doomed-v0"
@@ -107,8 +109,9 @@ def test_an_extended_run_goes_on_in_mid_episode(env_id, capsys):
 
 
 @every_script
-def test_hidden_randomness_restarts_episodes_and_says_so(script, capsys, monkeypatch):
-    before = checkpoint(script.train(probes.Hidden))["pieces"]
+@pytest.mark.parametrize("env", [probes.Hidden, probes.Curriculum])
+def test_hidden_state_restarts_episodes_and_says_so(script, env, capsys, monkeypatch):
+    before = checkpoint(script.train(env, {"length": 4}))["pieces"]
     restored, start = {}, script.module.Run.start
 
     def noting(run, envs, **pieces):
@@ -118,7 +121,7 @@ def test_hidden_randomness_restarts_episodes_and_says_so(script, capsys, monkeyp
         return obs
 
     monkeypatch.setattr(script.module.Run, "start", noting)
-    run = script.train(probes.Hidden, resume=True, total_timesteps=384)
+    run = script.train(env, {"length": 4}, resume=True, total_timesteps=384)
     assert capsys.readouterr().out.count("episodes restart") == 1
     assert (restored["step"], result(run)["global_step"]) == (256, 384)
 
@@ -170,3 +173,24 @@ def test_an_edit_between_two_parts_of_a_run_is_announced_and_both_texts_are_kept
     assert "The script has changed" in capsys.readouterr().out
     assert Path("run/script-before-256.py").read_text() == script.path.read_text()
     assert Path("run/script.py").read_text().endswith("# edited\n")
+
+
+@one_script
+def test_a_hang_up_saves(script):
+    process = script.launch(
+        script.flags(DOOMED, {"inner": "CartPole-v1"}),
+        {"DOOM": f"{signal.SIGHUP},5"},
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),  # the tests may be running under nohup
+    )
+    assert "The last checkpoint is at step 128." in process.communicate()[1]
+    assert (process.returncode, checkpoint(Path("run"))["global_step"]) == (129, 128)
+
+
+@every_script
+def test_a_run_moves_to_a_machine_without_its_gpu_and_compiler(script, monkeypatch):
+    path = script.train() / "args.json"
+    monkeypatch.setenv("CXX", "absent-compiler")
+    for words in [["--run-dir", "run", "--resume"], ["--run-dir", "repeat", "--config", str(path)]]:
+        path.write_text(json.dumps(open_run("run").args | {"device": "cuda:99", "compile": True}))
+        assert script.module.main([*words, "--total-timesteps", "384", "--no-cuda"]) == 0
+        assert (open_run(words[1]).args["device"], open_run(words[1]).args["compile"]) == ("cpu", False)

@@ -16,12 +16,12 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import probes
 import pytest
 import torch
-from catalog import TESTS, contents, every_script, logged, one_script, result, scripts_where
 from torch.testing import assert_close
 
+import probes
+from catalog import TESTS, contents, every_script, logged, one_script, result, scripts_where
 from cleanrl.tools.check import tasks
 from cleanrl.tools.check.trials import first_difference
 from cleanrl.tools.run_folder import open_run
@@ -30,8 +30,9 @@ from cleanrl.tools.run_folder import open_run
 @every_script
 def test_the_run_folder(script):
     run = script.train(eval_frequency=128, eval_episodes=3, device="auto", cuda=False, compile=None)
+    (events,) = run.glob("events.out.tfevents.*")
     assert {path.name for path in contents(run)} == {
-        *("args.json", "meta.json", "script.py", "metrics.jsonl", "events.out.tfevents.0"),
+        *("args.json", "meta.json", "script.py", "metrics.jsonl", events.name),
         *("model.pt", "best.pt", "checkpoint.pt", "result.json"),
     }
     stored = open_run(run)
@@ -127,6 +128,27 @@ def test_stopping_early(script, capsys):
     assert result(script.train(probes.Constant, stop_return=6, stop_patience=2, **settings))["global_step"] == 384
     assert "--stop-patience 2" in capsys.readouterr().out
     assert result(script.train(probes.Constant, stop_patience=3, resume=True, **settings))["global_step"] == 512
+
+
+@every_script
+def test_a_run_that_stopped_early_says_how_to_go_on(script, capsys):
+    script.train(probes.Constant, stop_return=5, eval_frequency=128)
+    assert script.module.main(shlex.split(re.search(r"Train further: +(.*)", capsys.readouterr().out)[1])[2:]) == 0
+    assert result(Path("run"))["global_step"] == 512
+
+
+@every_script
+def test_an_evaluation_that_falls_just_past_the_last_step_still_happens(script):
+    run = script.train(total_timesteps=259, eval_frequency=259)
+    assert [row["global_step"] for row in open_run(run).metrics("eval/mean_return")] == [256]
+    assert result(run)["best_eval_returns"] == result(run)["eval_returns"]
+
+
+@one_script
+def test_a_run_outlives_the_reader_of_its_output(script):
+    process = script.launch(script.flags())
+    process.stdout.close()
+    assert (process.stderr.read(), process.wait(), result(Path("run"))["global_step"]) == ("", 0, 256)
 
 
 @every_script

@@ -1,11 +1,11 @@
 """Any space that an algorithm can take works, and any other is refused with the name of a script that can."""
 
 import numpy as np
-import probes
 import pytest
 import torch
-from catalog import BY_NAME, every_script, logged, result, scripts_where, scripts_with
 
+import probes
+from catalog import BY_NAME, every_script, logged, result, scripts_where, scripts_with
 from cleanrl.tools.check.trials import first_difference
 
 SHAPES = "probes:Shapes-v0"

@@ -5,8 +5,8 @@ import shutil
 from pathlib import Path
 
 import pytest
-from catalog import SCRIPTS, Script, contents, every_script
 
+from catalog import SCRIPTS, Script, contents, every_script
 from cleanrl.tools.cli import main
 from cleanrl.tools.scripts import load_script
 

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import imageio_ffmpeg
 import numpy as np
-import probes
 import pytest
-from catalog import every_script, logged, one_script, scripts_where
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
 
+import probes
+from catalog import every_script, logged, one_script, scripts_where
 from cleanrl.tools.run_folder import open_run
 
 
