@@ -30,6 +30,7 @@ BEST_RETURNS = {"Ant-v5": 4500, "HalfCheetah-v5": 9000, "Hopper-v5": 3200, "Walk
 LEARNING_RATES = [3e-5, 1e-4, 3e-4, 1e-3, 3e-3]
 LOSSES = ["qf1_values", "qf2_values", "qf1_loss", "qf2_loss", "qf_loss", "actor_loss", "alpha", "alpha_loss"]
 SCRIPT = Path(__file__).parents[1] / "cleanrl" / "sac_continuous_action.py"
+SOURCE = SCRIPT.read_bytes()
 
 Row = tuple[int, dict[str, float]]  # a step, and what was logged at it
 
@@ -54,7 +55,7 @@ def made_up_log(flags: dict[str, Any], episode_length: int, log_every: int, rng:
 def write_ours(folder: Path, flags: dict[str, Any], rows: list[Row]) -> None:
     (folder / "args.json").write_text(json.dumps(flags))
     (folder / "meta.json").write_text(json.dumps({"format": 1, "script": SCRIPT.name}))
-    (folder / "script.py").write_bytes(SCRIPT.read_bytes())
+    (folder / "script.py").write_bytes(SOURCE)
     lines = [json.dumps({"global_step": step, "wall_seconds": step / 125, **values}) + "\n" for step, values in rows]
     (folder / "metrics.jsonl").write_text("".join(lines))
     (folder / "result.json").write_text(json.dumps({"global_step": STEPS}))

@@ -8,10 +8,10 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from plot_runs import column, plot, read_csv, refusal, write_run, write_seeds
 
 from cleanrl.tools.plot import figure
 from cleanrl.tools.plot.variants import INCIDENTAL
+from plot_runs import column, plot, read_csv, refusal, write_run, write_seeds
 
 
 @pytest.fixture
@@ -125,6 +125,12 @@ def test_only_flags_that_differ_are_in_a_label():
     rows = plot("runs")
     assert column(rows, "Variant") == ["dqn", "ppo, learning_rate=5e-05", "ppo, learning_rate=0.001"]
     assert column(rows, "Runs") == ["1", "2", "2"]
+
+
+def test_floats_in_labels_are_rounded_only_while_they_stay_distinct():
+    write_run("runs/1", gamma=0.99999, tau=0.12345678)
+    write_run("runs/2", gamma=0.999999, tau=0.5)
+    assert column(plot("runs"), "Variant") == ["ppo, gamma=0.99999, tau=0.1235", "ppo, gamma=0.999999, tau=0.5"]
 
 
 def test_where_and_how_a_run_executes_does_not_split_a_variant():

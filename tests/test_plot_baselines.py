@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 
 import pytest
-from plot_runs import RETURN, column, plot, refusal, write_run
 
 from cleanrl.tools.plot.search import find_runs
+from plot_runs import RETURN, column, plot, refusal, write_run
 
 MONITOR = '#{"t_start": 100.5, "env_id": "A-v0"}\nr,l,t\n1.5,10,0.5\n-2.25,20,1.5\n8.0,30,12.5\n'
 EPISODES = [[10, 30, 60], [0.5, 1.5, 12.5], [1.5, -2.25, 8]]

@@ -56,6 +56,11 @@ def test_environments_are_resampled_independently():
     assert estimate_iqm(arrays([0, 1], [1, 0])) == (0.5, 0, 1)
 
 
+def test_the_order_of_the_seeds_does_not_matter():
+    scores = np.random.default_rng(0).normal(size=9)
+    assert estimate_iqm([scores]) == estimate_iqm([scores[::-1]])
+
+
 def test_one_seed_has_no_interval():
     value, low, high = estimate_iqm(arrays([3]))
     assert value == 3 and np.isnan(low) and np.isnan(high)
@@ -78,7 +83,7 @@ def test_improvement_resamples_both_sides():
     assert estimate_improvement(arrays([0, 10]), arrays([5, 5])) == (0.5, 0, 1)
 
 
-@pytest.mark.parametrize(("seeds", "coverage"), [(3, 0.75), (5, 0.91), (10, 0.94)])
+@pytest.mark.parametrize(("seeds", "coverage"), [(3, 0.75), (5, 0.90), (10, 0.94)])
 def test_how_often_the_interval_holds_the_true_iqm(seeds, coverage):
     """These are the figures in docs/plotting.md."""
     rng = np.random.default_rng(1)

@@ -123,7 +123,10 @@ def test_it_finds_the_optimum_prunes_and_confirms_on_fresh_seeds(capsys):
     fresh = [json.loads(path.read_text()) for path in Path("study/confirm").glob("*/*/args.json")]
     expected = [(learning_rate, seed) for learning_rate in [1e-4, rate] for seed in range(3, 8)]
     assert sorted((flags["learning_rate"], flags["seed"]) for flags in fresh) == expected
-    assert "\nConfirmed." in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "\nConfirmed." in printed
+    assert main(shlex.split(printed.partition("See the curves: cleanrl")[2])) == 0
+    assert "| Tuned   | Baseline |           1 |" in capsys.readouterr().out
     assert not list(Path("study").glob("trial-*/*/checkpoint.pt"))
 
 

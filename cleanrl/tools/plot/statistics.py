@@ -37,8 +37,8 @@ def stratified_bootstrap(statistic: Callable[[list[np.ndarray]], np.ndarray], st
     value = float(statistic(list(strata)))
     if min(map(len, strata)) < 2:
         return Estimate(value, np.nan, np.nan)
-    rng = np.random.default_rng(0)  # the same runs always give the same figure
-    resampled = [rng.choice(stratum, size=(RESAMPLES, len(stratum))) for stratum in strata]
+    rng = np.random.default_rng(0)  # the same scores, in any order, always give the same interval
+    resampled = [rng.choice(np.sort(stratum), size=(RESAMPLES, len(stratum))) for stratum in strata]
     low, high = np.percentile(statistic(resampled), [2.5, 97.5])
     return Estimate(value, float(low), float(high))
 

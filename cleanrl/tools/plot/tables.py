@@ -46,7 +46,7 @@ class Scores(NamedTuple):
         scored = [seed for seed in seeds if not math.isnan(seed.score)]
         finished = [seed for seed in scored if is_finished(seed, seeds)]
         counted = finished or scored
-        values = np.sort([seed.score for seed in counted])  # so that folder names do not sway the bootstrap
+        values = np.array([seed.score for seed in counted])
         return cls(values, [seed.last_step for seed in counted], len(seeds) - len(counted), bool(finished))
 
 

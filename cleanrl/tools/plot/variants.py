@@ -64,13 +64,20 @@ def differing_flags(runs: list[Run], ignored: set[str]) -> list[str]:
     return sorted({name for (name, _scope), found in values.items() if len(found) > 1})
 
 
+def spellings(values: list[Any]) -> dict[str, str]:
+    """A short text for each of a flag's values. Floats are rounded, unless two would then look the same."""
+    short = {as_text(value): as_text(float(f"{value:.4g}") if isinstance(value, float) else value) for value in values}
+    return short if len(set(short.values())) == len(short) else {text: text for text in short}
+
+
 def automatic_labels(runs: list[Run], ignored: set[str], notes: list[str]) -> dict[Path, str]:
     labels = {}
     for script in sorted({run.script for run in runs}):
         own = [run for run in runs if run.script == script]
         names = differing_flags(own, ignored)
+        shown = {name: spellings([run.flags.get(name) for run in own]) for name in names}
         for run in own:
-            settings = [f"{name}={as_text(run.flags[name])}" for name in names if name in run.flags]
+            settings = [f"{name}={shown[name][as_text(run.flags[name])]}" for name in names if name in run.flags]
             labels[run.path] = ", ".join([script, *settings])
         if "source" in names:
             examples = {run.flags.get("source"): run.path for run in own}
