@@ -269,6 +269,7 @@ import importlib.util
 import io
 import itertools
 import json
+import logging
 import multiprocessing
 import os
 import platform
@@ -504,6 +505,9 @@ def choose_to_compile(args: Args) -> bool:
 def load_env(args: Args) -> gym.Env:
     """`gym.make`, with one line for each mistake in the flags. A fault in the environment keeps its traceback."""
     source = f"--env-id {args.env_id}"
+    if "MUJOCO_GL" in os.environ or "render_mode" in args.env_kwargs:
+        with contextlib.suppress(ImportError):  # torch.compile imports it, which crashes once OSMesa or EGL is loaded
+            importlib.import_module("triton")
     module, _, env_id = args.env_id.rpartition(":")
     if module:
         require(all(map(str.isidentifier, module.split("."))), f"{source}: write module:Id-v0, with no folder or .py")
@@ -1051,6 +1055,8 @@ class Run:
         if not args.compile:
             return function
         importlib.import_module("torch._dynamo").config.trace_autograd_ops = True  # gradients join the graph
+        if not on_cuda:  # or it warns that a CPU run has no CUDA
+            logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
         options: Any = {"cpp_wrapper": self.device.type == "cpu", "triton.cudagraphs": on_cuda, "compile_threads": 1}
         options |= {"deterministic": args.torch_deterministic, "cpp.use_decompose_tanh": True}  # a faster tanh
         compiled = torch.compile(function, fullgraph=True, dynamic=False, options=options)
@@ -1358,6 +1364,8 @@ def report(args: Args, result: dict[str, Any]) -> None:
             say(f"{label} weights: return {np.mean(returns):.1f} +/- {np.std(returns):.1f} in {len(returns)} episodes")
     say(f"Run folder:     {args.run_dir}")
     say(f"See the curves: tensorboard --logdir {shlex.quote(str(args.run_dir))}")
+    if args.save_model and shutil.which("cleanrl"):
+        say(f"Watch it play:  cleanrl enjoy {shlex.quote(str(args.run_dir))}")
     lifted = "".join(f" {flag(name)} None" for name in GOALS[1:] if getattr(args, name) is not None)
     say(f"Train further:  {resume_command(args.run_dir)} --total-timesteps {2 * args.total_timesteps}{lifted}")
 

@@ -14,10 +14,10 @@ import imageio_ffmpeg
 import numpy as np
 import pygame
 import pytest
-from enjoy_runs import Toy, bundled, files_here, refusal, register, train
 from PIL import Image, ImageGrab, ImageSequence
 
 from cleanrl.tools import cli
+from enjoy_runs import Toy, bundled, files_here, refusal, register, train
 
 
 @pytest.fixture

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from enjoy_runs import SCRIPTS, Toy, edit, edit_json, files_here, refusal, register, train
 
 from cleanrl.tools import cli, trust
 from cleanrl.tools.agents import load_run
 from cleanrl.tools.errors import BadInput
+from enjoy_runs import SCRIPTS, Toy, edit, edit_json, files_here, refusal, register, train
 
 LEAVES_A_MARK = "\nopen('mark', 'w').close()\n"
 

@@ -9,11 +9,11 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from enjoy_runs import Toy, edit, refusal, register, train
 from gymnasium import spaces
 
 from cleanrl.tools import cli
 from cleanrl.tools.agents import load_run
+from enjoy_runs import Toy, edit, refusal, register, train
 
 EXPORT = ["export", "run", "--output", "policy.onnx"]
 FORWARD = "return self.actor(obs).argmax(-1) + self.first_action"

@@ -109,9 +109,9 @@ def test_an_extended_run_goes_on_in_mid_episode(env_id, capsys):
 
 
 @every_script
-@pytest.mark.parametrize("env", [probes.Hidden, probes.Curriculum])
-def test_hidden_state_restarts_episodes_and_says_so(script, env, capsys, monkeypatch):
-    before = checkpoint(script.train(env, {"length": 4}))["pieces"]
+@pytest.mark.parametrize(("env", "length"), [(probes.Hidden, 5), (probes.Curriculum, 4)])
+def test_hidden_state_restarts_episodes_and_says_so(script, env, length, capsys, monkeypatch):
+    before = checkpoint(script.train(env, {"length": length}))["pieces"]
     restored, start = {}, script.module.Run.start
 
     def noting(run, envs, **pieces):
@@ -121,7 +121,7 @@ def test_hidden_state_restarts_episodes_and_says_so(script, env, capsys, monkeyp
         return obs
 
     monkeypatch.setattr(script.module.Run, "start", noting)
-    run = script.train(env, {"length": 4}, resume=True, total_timesteps=384)
+    run = script.train(env, {"length": length}, resume=True, total_timesteps=384)
     assert capsys.readouterr().out.count("episodes restart") == 1
     assert (restored["step"], result(run)["global_step"]) == (256, 384)
 

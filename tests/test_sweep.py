@@ -11,6 +11,10 @@ from pathlib import Path
 import gymnasium
 import pytest
 import torch
+
+from cleanrl.tools import launch
+from cleanrl.tools.cli import main
+from cleanrl.tools.sweep import state
 from sweep_helpers import (
     AWKWARD,
     REPOSITORY,
@@ -30,10 +34,6 @@ from sweep_helpers import (
     sweep_words,
     wait_for,
 )
-
-from cleanrl.tools import launch
-from cleanrl.tools.cli import main
-from cleanrl.tools.sweep import state
 
 needs_two_cores = pytest.mark.skipif(launch.usable_cores() < 2, reason="two runs must fit side by side")
 

@@ -19,6 +19,11 @@ from cfnlint.decode import cfn_yaml
 from moto import mock_aws
 from moto.batch.models import BatchBackend
 from moto.batch_simple.models import BatchSimpleBackend
+
+from cleanrl.tools.cli import main
+from cleanrl.tools.sweep import aws_job
+from cleanrl.tools.sweep.aws import STACK_OUTPUTS
+from cleanrl.tools.sweep.aws_storage import Storage
 from sweep_aws_limits import CHECKS
 from sweep_helpers import (
     AWKWARD,
@@ -34,11 +39,6 @@ from sweep_helpers import (
     sweep,
     sweep_words,
 )
-
-from cleanrl.tools.cli import main
-from cleanrl.tools.sweep import aws_job
-from cleanrl.tools.sweep.aws import STACK_OUTPUTS
-from cleanrl.tools.sweep.aws_storage import Storage
 
 AWS = ["--backend", "aws"]
 TEMPLATE = REPOSITORY / "cloud/aws-batch.yaml"

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from sweep_helpers import (
     AWKWARD,
     REPOSITORY,

@@ -13,6 +13,9 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+
+from cleanrl.tools.cli import main
+from cleanrl.tools.sweep.slurm import Slurm
 from sweep_helpers import (
     AWKWARD,
     assert_refused,
@@ -28,9 +31,6 @@ from sweep_helpers import (
     sweep_words,
     wait_for,
 )
-
-from cleanrl.tools.cli import main
-from cleanrl.tools.sweep.slurm import Slurm
 
 CONFIGURATION = """
 ClusterName=test

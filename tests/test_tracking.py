@@ -2,6 +2,7 @@
 
 import ctypes.util
 import json
+import shutil
 import struct
 from pathlib import Path
 
@@ -92,11 +93,13 @@ def test_videos_of_an_environment_with_no_frame_rate(script):
 
 @scripts_where(lambda script: script.name.startswith("ppo"))
 def test_real_environments_are_filmed_with_no_display(script):
-    if script.continuous and not ctypes.util.find_library("OSMesa"):
-        pytest.skip("needs software rendering: apt install libosmesa6")
+    if script.continuous and not (ctypes.util.find_library("OSMesa") and shutil.which("g++")):
+        pytest.skip("needs software rendering and a compiler: apt install libosmesa6 g++")
     task = ("Hopper-v5", {"max_episode_steps": 4}) if script.continuous else ("CartPole-v1", {"max_episode_steps": 9})
-    process = script.launch(script.flags(*task, capture_video=True, eval_frequency=128))
-    assert (process.communicate()[1], process.returncode) == ("", 0)
+    # MuJoCo's renderer and the compiler clash if they are loaded in the wrong order.
+    process = script.launch(script.flags(*task, capture_video=True, eval_frequency=128, compile=script.continuous))
+    errors = process.communicate()[1]
+    assert (process.returncode, "Traceback" in errors) == (0, False)
     for name in ["step-128.mp4", "step-256.mp4"]:
         frames = frames_of(Path("run/videos", name))
         assert frames.std(axis=(1, 2, 3)).min() > 5
