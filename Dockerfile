@@ -2,8 +2,7 @@
 # torch brings its own CUDA libraries, so the same image runs on a GPU.
 FROM python:3.11-slim-bookworm
 
-# g++ compiles the update, and OSMesa renders MuJoCo with no display. The scripts choose it when they film:
-# MUJOCO_GL would load it in every run, and triton crashes when it is imported after OSMesa.
+# g++ compiles the update, and OSMesa renders MuJoCo with no display. The scripts choose it when they film.
 # Debian drops a version when it mends it, so these cannot be pinned.
 # hadolint ignore=DL3008
 RUN apt-get update \

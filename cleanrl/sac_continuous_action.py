@@ -902,6 +902,8 @@ class OutputLayer(nn.Linear):
     """Stays in float32 under --bf16, which would round a value near 100 to the nearest half."""
 
     def forward(self, inputs: Tensor) -> Tensor:
+        if not torch.is_autocast_enabled(inputs.device.type):
+            return super().forward(inputs)
         with torch.autocast(inputs.device.type, enabled=False):
             return super().forward(inputs.float())
 

@@ -1,0 +1,88 @@
+"""Placement of tensors, on a simulated accelerator. It says nothing about real kernels or CUDA graphs."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from catalog import checkpoint, every_script, logged
+
+DEVICE = torch.device("meta")
+
+
+class Remote(torch.Tensor):
+    """Claims to be on another device, and keeps its numbers on the CPU."""
+
+    def __new__(cls, numbers):
+        assert numbers.dtype != torch.float64, "MPS has no float64"
+        return cls._make_wrapper_subclass(cls, numbers.shape, numbers.stride(), dtype=numbers.dtype, device=DEVICE)
+
+    def __init__(self, numbers):
+        self.numbers = numbers
+
+    @classmethod
+    def __torch_dispatch__(cls, operation, types, args=(), kwargs=None):
+        return Accelerator().__torch_dispatch__(operation, types, args, kwargs)
+
+
+class Accelerator(TorchDispatchMode):
+    """Like a GPU, it refuses to mix its tensors with the CPU's, except in copies and as scalars."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
+        is_remote = any(isinstance(tensor, Remote) for tensor in tensors)
+        if is_remote and operation is not torch.ops.aten.copy_.default:
+            assert all(isinstance(tensor, Remote) or tensor.dim() == 0 for tensor in tensors), (
+                f"{operation} mixes devices"
+            )
+        plain_args, plain_kwargs = tree_map_only(Remote, lambda tensor: tensor.numbers, (args, kwargs or {}))
+        if plain_kwargs.get("device"):
+            is_remote, plain_kwargs["device"] = plain_kwargs["device"] == DEVICE, "cpu"
+        output = operation(*plain_args, **plain_kwargs)
+        if tensors and output is plain_args[0]:  # in place
+            return args[0]
+        return tree_map_only(torch.Tensor, Remote, output) if is_remote else output
+
+
+def test_the_simulation_refuses_what_a_gpu_would():
+    with Accelerator():
+        remote = torch.ones(2).to(DEVICE)
+        assert (remote * torch.tensor(3.0)).cpu().tolist() == [3, 3]
+        for mistake in [lambda: remote + torch.ones(2), remote.numpy, remote.double]:
+            with pytest.raises((AssertionError, RuntimeError, TypeError)):
+                mistake()
+
+
+@every_script
+@pytest.mark.filterwarnings("ignore:.*meta parameter")
+def test_training_evaluating_and_resuming_on_another_device(script, monkeypatch):
+    def train_and_extend(run_dir):
+        settings = script.only_known(num_steps=4, update_epochs=1, learning_starts=16, train_frequency=2)
+        for steps in [32, 48]:
+            run = script.train(total_timesteps=steps, eval_frequency=16, resume=True, run_dir=run_dir, **settings)
+        return run
+
+    on_cpu = train_and_extend("cpu")
+    save = torch.save
+    monkeypatch.setattr(torch, "save", lambda data, file: save(tree_map_only(Remote, Remote.cpu, data), file))
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda device_type: False)
+    monkeypatch.setattr(script.module, "present_devices", lambda: ["cpu", "meta"])
+    monkeypatch.setattr(script.module, "choose_device", lambda args: DEVICE)
+    with Accelerator():
+        elsewhere = train_and_extend("elsewhere")
+    assert logged(elsewhere, "eval/mean_return") == pytest.approx(logged(on_cpu, "eval/mean_return"), rel=1e-2)
+    assert_close(checkpoint(elsewhere)["pieces"]["agent"], checkpoint(on_cpu)["pieces"]["agent"], atol=5e-3, rtol=0)
+
+
+@every_script
+def test_auto_takes_a_gpu_only_where_it_is_faster(script, monkeypatch):
+    monkeypatch.setattr(script.module, "present_devices", lambda: ["cpu", "cuda", "cuda:0", "cuda:1"])
+
+    def chosen(**flags):
+        return str(script.module.choose_device(script.module.Args(**flags)))
+
+    assert chosen() == ("cuda" if script.module.PREFERS_GPU else "cpu")
+    assert (chosen(cuda=False), chosen(device="cuda:1")) == ("cpu", "cuda:1")
+    with pytest.raises(script.module.BadInput, match="--no-cuda contradicts --device cuda"):
+        chosen(cuda=False, device="cuda")
