@@ -525,7 +525,7 @@ def read_table(path: Path, source: str) -> dict[str, Any]:
     try:
         raw = path.read_bytes()
         text = raw.decode(json.detect_encoding(raw))  # editors on Windows add a BOM, or write UTF-16
-        table = json.loads(text if path.suffix == ".json" else json.dumps(tomllib.loads(text)))
+        table = json.loads(text if path.suffix.lower() == ".json" else json.dumps(tomllib.loads(text)))
     except (OSError, ValueError, TypeError) as error:
         raise BadInput(f"{source}: cannot read {path.name} ({error}); check its path and contents") from None
     require(isinstance(table, dict), f"{source}: {path.name} must hold names with their values")
@@ -555,7 +555,9 @@ def resolve_args(words: list[str]) -> tuple[Args, dict[str, Any], dict[str, Any]
     if flags.get("config") is not None:
         path, source = Path(flags["config"]), f"--config {flags['config']}"
         defaults = check_flags(read_table(path, source), f"{source}: ")
-        if path.suffix == ".json":  # another run's flags: repeat it in a folder of our own, on what this machine has
+        if (
+            path.suffix.lower() == ".json"
+        ):  # another run's flags: repeat it in a folder of our own, on what this machine has
             repeated = {name: defaults.pop(name) for name in ["device", "compile"] if name in defaults}
             defaults |= {"run_dir": None, "resume": False}
         flags = defaults | flags
@@ -1240,8 +1242,8 @@ class Run:
         self.logs = Logs(self.folder, log_sizes, args, self.meta["id"])
         mode = "compiled (the first update takes a while)" if args.compile else "eager"
         say(f"Training on {args.env_id} in {self.folder}: {self.device}, {mode}.")
-        self.started = self.saved_at = self.shown_at = time.monotonic()
-        self.first_step = self.announced_step = self.global_step
+        self.started = self.saved_at = self.shown_at = self.announced_at = time.monotonic()
+        self.announced_step = self.global_step
         self.bar = tqdm(total=args.total_timesteps, initial=self.global_step, unit="step", disable=None, leave=False)
         self.cleanup.callback(self.bar.close)
         return obs
@@ -1375,8 +1377,8 @@ class Run:
         self.bar.set_postfix_str(recent, refresh=False)
         self.bar.update(step - self.bar.n)
         if self.bar.disable and 10 * step // total > 10 * self.announced_step // total:
-            self.announced_step = step
-            speed = (step - self.first_step) / (now - self.started)
+            speed = (step - self.announced_step) / (now - self.announced_at)
+            self.announced_step, self.announced_at = step, now
             time_left = tqdm.format_interval((total - step) / speed)
             say(f"step {step:,} of {total:,}: {recent}, {speed:,.0f} steps/s, {time_left} left")
 

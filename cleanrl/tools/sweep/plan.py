@@ -143,7 +143,7 @@ def read_input(path: Path, flag: str) -> bytes:
 def read_config(path: Path, contents: bytes) -> dict[str, Any]:
     try:
         text = contents.decode(json.detect_encoding(contents))
-        table = json.loads(text) if path.suffix == ".json" else tomllib.loads(text)
+        table = json.loads(text) if path.suffix.lower() == ".json" else tomllib.loads(text)
         return {name.replace("_", "-"): value for name, value in table.items()}
     except (ValueError, AttributeError) as error:
         raise BadInput(f"--config: {path} is not a table of flags ({error}); mend it") from None
