@@ -845,6 +845,16 @@ def on_arrays(module: nn.Module) -> Callable[[np.ndarray], np.ndarray]:
     return activations.get(type(module), through_torch)
 
 
+@contextlib.contextmanager
+def signals_held() -> Iterator[None]:
+    """Hold back Ctrl-C while torch compiles. If it kills a probe of the CPU, torch quietly picks other kernels."""
+    with contextlib.ExitStack() as cleanup:
+        if sys.platform != "win32":  # the compiler's processes inherit the mask
+            earlier = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+            cleanup.callback(signal.pthread_sigmask, signal.SIG_SETMASK, earlier)
+        yield
+
+
 # ---- Evaluation ------------------------------------------------------------------------------------------------------
 
 
@@ -1090,15 +1100,17 @@ class Run:
         options: Any = {"cpp_wrapper": self.device.type == "cpu", "triton.cudagraphs": on_cuda, "compile_threads": 1}
         options |= {"deterministic": args.torch_deterministic, "cpp.use_decompose_tanh": True}  # a faster tanh
         compiled = torch.compile(function, fullgraph=True, dynamic=False, options=options)
+        calls = itertools.count()
 
         def update(*inputs: Any) -> dict[str, Tensor]:
             if not args.compile:
                 return function(*inputs)
             try:
-                if not on_cuda:
-                    return compiled(*inputs)
-                torch.compiler.cudagraph_mark_step_begin()
-                return {tag: value.clone() for tag, value in compiled(*inputs).items()}  # a replay overwrites them
+                with signals_held() if next(calls) == 0 else contextlib.nullcontext():
+                    if not on_cuda:
+                        return compiled(*inputs)
+                    torch.compiler.cudagraph_mark_step_begin()
+                    return {tag: value.clone() for tag, value in compiled(*inputs).items()}  # replays overwrite them
             except torch._dynamo.exc.TorchDynamoException as error:
                 if self.must_compile or self.signal:
                     error.add_note("The update failed to compile; --no-compile runs it as plain Python.")

@@ -7,6 +7,7 @@ import os
 import resource
 import shutil
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -194,3 +195,20 @@ def test_a_run_moves_to_a_machine_without_its_gpu_and_compiler(script, monkeypat
         path.write_text(json.dumps(open_run("run").args | {"device": "cuda:99", "compile": True}))
         assert script.module.main([*words, "--total-timesteps", "384", "--no-cuda"]) == 0
         assert (open_run(words[1]).args["device"], open_run(words[1]).args["compile"]) == ("cpu", False)
+
+
+@one_script
+@needs_compiler
+def test_ctrl_c_does_not_reach_the_compiler(script):
+    # This compiler presses Ctrl-C whenever it is called.
+    Path("g++").write_text(
+        f"#!{sys.executable}\nimport os, sys\nos.killpg(0, 2)\nopen({str(Path('survived').resolve())!r}, 'w')\n"
+        f"os.execv({shutil.which('g++')!r}, ['g++', *sys.argv[1:]])\n"
+    )
+    Path("g++").chmod(0o755)
+    source = script.path.read_text().replace("self.signalled_at + 1:", "self.signalled_at + 1e9:")  # all as one press
+    Path("patient.py").write_text(source)
+    patient = Script(load_script("patient.py"))
+    process = patient.launch(script.flags("CartPole-v1", compile=True), {"CXX": str(Path("g++").resolve())})
+    assert "The last checkpoint is at step 128." in process.communicate()[1]
+    assert (process.returncode, Path("survived").exists()) == (130, True)
