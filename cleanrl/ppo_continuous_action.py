@@ -63,6 +63,7 @@ class Args:
     anneal_clip: bool = False  # lower clip_coef linearly to 0
     norm_obs: bool = True  # standardise observations by their running mean and variance
     norm_reward: bool = True  # divide rewards by the running spread of the discounted return
+    log_std_init: float = 0.0  # the policy's first log standard deviation; lower explores more gently
 
     seed: NonNegativeInt = 1  # the same seed gives the same run
     exp_name: str = Path(__file__).stem  # names the run folder and the W&B run
@@ -197,7 +198,7 @@ class Agent(nn.Module):
         self.normalizer = Normalizer((obs_size,)) if args.norm_obs else nn.Identity()
         self.actor = nn.Sequential(self.normalizer, tanh_network(obs_size, self.action_size, output_gain=0.01))
         self.critic = nn.Sequential(self.normalizer, tanh_network(obs_size, 1, output_gain=1.0))
-        self.log_std = nn.Parameter(torch.zeros(self.action_size))
+        self.log_std = nn.Parameter(torch.full((self.action_size,), args.log_std_init))
         self.rescale = Rescale(envs.single_action_space)
 
     def value(self, obs: Tensor) -> Tensor:
