@@ -23,6 +23,7 @@ RESULTS = Path(__file__).with_name("results")
 CURVES = ["charts/episodic_return", "charts/success", "eval/mean_return"]
 BINS = 50
 PACKAGES = ["torch", "gymnasium", "mujoco", "gymnasium-robotics", "ale-py", "envpool", "pettingzoo", "mpe2"]
+PEER_PACKAGES = ["stable_baselines3"]
 # These say where a run is kept, or are what the script chose for itself.
 LEFT_OUT = {"env_id", "seed", "run_dir", "resume", "config", "device", "compile"}
 
@@ -38,50 +39,66 @@ def changed_flags(run: RunFolder) -> list[str]:
     for name, value in run.args.items():
         if name not in LEFT_OUT and value != defaults[name]:
             words += [script.flag(name), value if isinstance(value, str) else json.dumps(value)]
-    if run.args["compile"] != (run.args["total_timesteps"] >= script.COMPILE_FROM_STEPS):
+    if "peer" not in run.meta and run.args["compile"] != (run.args["total_timesteps"] >= script.COMPILE_FROM_STEPS):
         words.append("--compile" if run.args["compile"] else "--no-compile")
     return words
 
 
-def curve(run: RunFolder, tag: str) -> list[list[float]]:
-    """For each fiftieth of the run in which the tag was logged: its last step, the count and the mean."""
+def curve(run: RunFolder, tag: str, axis: str = "global_step") -> list[list[float]]:
+    """For each fiftieth of the run's steps in which the tag was logged: its end on `axis`, the count and the mean."""
     bins: dict[int, list[dict[str, float]]] = {}
     for row in run.metrics(tag):
         bins.setdefault(int((row["global_step"] - 1) * BINS // run.args["total_timesteps"]), []).append(row)
     return [
-        [rows[-1]["global_step"], len(rows), round(float(np.mean([row[tag] for row in rows])), 3)]
+        [round(rows[-1][axis], 2), len(rows), round(float(np.mean([row[tag] for row in rows])), 3)]
         for rows in bins.values()
     ]
 
 
-def describe(run: RunFolder) -> dict[str, Any]:
+def describe(run: RunFolder, with_seconds: bool) -> dict[str, Any]:
     result = run.result()
     if result is None:
         raise BadInput(f"{run.path} has not finished; resume it")
+    packages = PACKAGES + PEER_PACKAGES if "peer" in run.meta else PACKAGES
+    curves = {tag: points for tag in CURVES if (points := curve(run, tag))}
+    if with_seconds:
+        curves["return_by_seconds"] = curve(run, "charts/episodic_return", axis="wall_seconds")
     return {
         "seed": run.args["seed"],
         "commit": run.meta["git_commit"],
         "hardware": run.meta["hardware"] | {"device": run.args["device"]},
-        "packages": {name: run.meta["packages"].get(name) for name in PACKAGES},
+        "packages": {name: run.meta["packages"].get(name) for name in packages},
         "eval_returns": [round(score, 2) for score in result["eval_returns"]],
-        "curves": {tag: points for tag in CURVES if (points := curve(run, tag))},
+        "curves": curves,
     }
 
 
-def summarize(folders: list[Path]) -> dict[str, Any]:
+def program(run: RunFolder) -> str:
+    script = Path(run.meta["script"])
+    return f"benchmark/train_peer.py {script.stem}" if "peer" in run.meta else f"cleanrl/{script}"
+
+
+def summarize(folders: list[Path], with_seconds: bool = False) -> dict[str, Any]:
     runs = sorted(map(open_run, folders), key=lambda run: run.args["seed"])
-    settings = {(run.meta["script"], run.args["env_id"], shlex.join(changed_flags(run))) for run in runs}
+    settings = {(program(run), run.args["env_id"], shlex.join(changed_flags(run))) for run in runs}
     if len(settings) > 1:
         raise BadInput(f"the runs differ in more than their seeds: {sorted(settings)}")
-    script, env_id, flags = settings.pop()
+    start, env_id, flags = settings.pop()
     return {
-        "script": Path(script).stem,
+        "script": Path(runs[0].meta["script"]).stem,
+        "peer": runs[0].meta.get("peer"),  # the library that stood in for the script, in a control
         "env_id": env_id,
         "steps": runs[0].args["total_timesteps"],
         "flags": flags,
-        "command": f"python cleanrl/{script} --env-id {shlex.quote(env_id)} {flags}".strip(),
-        "runs": [describe(run) for run in runs],
+        "command": f"python {start} --env-id {shlex.quote(env_id)} {flags}".strip(),
+        "runs": [describe(run, with_seconds) for run in runs],
     }
+
+
+def keep(path: Path, folders: list[Path], reference: str = "", with_seconds: bool = False) -> None:
+    summary = summarize(folders, with_seconds) | {"reference": reference}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(summary) + "\n")
 
 
 def main() -> None:
@@ -91,11 +108,9 @@ def main() -> None:
     parser.add_argument("--reference", default="", help="a published score to set beside these, with its source")
     options = parser.parse_args()
     try:
-        summary = summarize(options.runs) | {"reference": options.reference}
+        keep(RESULTS / f"{options.name}.json", options.runs, options.reference)
     except BadInput as error:
         parser.error(str(error))
-    RESULTS.mkdir(exist_ok=True)
-    (RESULTS / f"{options.name}.json").write_text(json.dumps(summary) + "\n")
 
 
 if __name__ == "__main__":

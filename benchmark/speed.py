@@ -44,7 +44,7 @@ class Task:
         return flags
 
 
-# The peers' hyperparameters are in speed_peer.py, which takes them from each script's defaults.
+# The peers' hyperparameters are in peers.py, which takes them from each script's defaults.
 TASKS = {
     "ppo-cartpole": Task("ppo", "CartPole-v1", 10_240, 40_960, 3),
     "ppo-halfcheetah": Task("ppo_continuous_action", "HalfCheetah-v5", 2_048, 6_144, 3),

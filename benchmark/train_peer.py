@@ -1,0 +1,81 @@
+"""Train Stable-Baselines3 with the hyperparameters of one of our scripts: the control for a score that looks low.
+
+    python benchmark/train_peer.py SCRIPT --run-dir FOLDER [THE SCRIPT'S FLAGS]
+
+The folder gets the logs that keep_results.py reads. The final evaluation is the script's own, on the same seeds.
+"""
+
+import contextlib
+import dataclasses
+import importlib
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from peers import build_peer
+
+SCRIPTS = ["ppo", "ppo_continuous_action", "a2c", "dqn", "sac_continuous_action", "td3_continuous_action"]
+
+
+class PeerAgent(torch.nn.Module):
+    """A trained peer, as a script's `evaluate` calls it."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def act(self, obs: np.ndarray, state: Any = None) -> tuple[np.ndarray, Any]:
+        normalizer = self.model.get_vec_normalize_env()
+        return self.model.predict(normalizer.normalize_obs(obs) if normalizer else obs, deterministic=True)
+
+
+def train(name: str, args: Any) -> tuple[Any, list[dict[str, float]]]:
+    """The trained peer, and a row of metrics.jsonl for each of its episodes."""
+    started, rows = time.monotonic(), []
+    changes = {}
+    if getattr(args, "anneal_lr", False):
+        changes["learning_rate"] = lambda remaining: args.learning_rate * max(remaining, 0)
+    model = build_peer("stable_baselines3", name, args, device="cpu", **changes)
+
+    def note_episodes(variables: dict[str, Any], _: Any) -> bool:
+        for info in variables["infos"]:
+            if "episode" in info and model.num_timesteps <= args.total_timesteps:  # SB3 finishes its last rollout
+                moment = {"global_step": model.num_timesteps, "wall_seconds": time.monotonic() - started}
+                rows.append(moment | {"charts/episodic_return": float(info["episode"]["r"])})
+        return True  # go on
+
+    model.learn(args.total_timesteps, callback=note_episodes)
+    return model, rows
+
+
+def main(words: list[str]) -> None:
+    if not words or words[0] not in SCRIPTS:
+        raise SystemExit(f"{__doc__}\nSCRIPT is one of {', '.join(SCRIPTS)}.")
+    name, *flags = words
+    script = importlib.import_module(f"cleanrl.{name}")
+    try:
+        args, *_ = script.resolve_args(flags)
+    except script.BadInput as error:
+        raise SystemExit(str(error)) from None
+    if args.run_dir is None or Path(args.run_dir).exists():
+        raise SystemExit("--run-dir must name a new folder")
+    torch.set_num_threads(args.num_threads)
+    folder = Path(args.run_dir)
+    folder.mkdir(parents=True)
+    with contextlib.chdir(folder):
+        model, rows = train(name, args)
+
+    script.write_json(folder / "args.json", dataclasses.asdict(args) | {"device": "cpu"})
+    script.write_json(folder / "meta.json", script.describe_run(words) | {"peer": "SB3"})
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    returns = script.evaluate(PeerAgent(model), args, args.eval_episodes)
+    script.write_json(folder / "result.json", {"eval_returns": returns})
+    print(f"Final weights: return {np.mean(returns):.1f} in {len(returns)} episodes")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
