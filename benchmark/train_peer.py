@@ -1,8 +1,8 @@
 """Train Stable-Baselines3 with the hyperparameters of one of our scripts: the control for a score that looks low.
 
-    python benchmark/train_peer.py SCRIPT --run-dir FOLDER [THE SCRIPT'S FLAGS]
+    python benchmark/train_peer.py SCRIPT [THE SCRIPT'S FLAGS]
 
-The folder gets the logs that keep_results.py reads. The final evaluation is the script's own, on the same seeds.
+The run folder gets what keep_results.py reads. The final evaluation is the script's own, on the same seeds.
 """
 
 import contextlib
@@ -10,6 +10,7 @@ import dataclasses
 import importlib
 import json
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,25 @@ import torch
 from peers import build_peer
 
 SCRIPTS = ["ppo", "ppo_continuous_action", "a2c", "dqn", "sac_continuous_action", "td3_continuous_action"]
+# Beside the hyperparameters that peers.py passes on, these flags have their effect here.
+OWN_FLAGS = {"total_timesteps", "anneal_lr", "run_dir", "config", "eval_episodes", "num_threads"}
+OWN_FLAGS.add("eval_frequency")  # evaluations leave training as it was, so a control can do without them
+
+
+class WatchedArgs:
+    """A script's flags. It notes which are read, so that a flag which never reaches the peer can be refused."""
+
+    def __init__(self, args: Any) -> None:
+        self.args, self.read = args, set(OWN_FLAGS)
+
+    def __getattr__(self, name: str) -> Any:
+        self.read.add(name)
+        return getattr(self.args, name)
+
+    def changed_but_unread(self) -> list[str]:
+        defaults = type(self.args)()
+        unread = [name for name in vars(defaults) if name not in self.read]
+        return [name for name in unread if getattr(self.args, name) != getattr(defaults, name)]
 
 
 class PeerAgent(torch.nn.Module):
@@ -39,7 +59,10 @@ def train(name: str, args: Any) -> tuple[Any, list[dict[str, float]]]:
     changes = {}
     if getattr(args, "anneal_lr", False):
         changes["learning_rate"] = lambda remaining: args.learning_rate * max(remaining, 0)
-    model = build_peer("stable_baselines3", name, args, device="cpu", **changes)
+    watched = WatchedArgs(args)
+    model = build_peer("stable_baselines3", name, watched, device="cpu", **changes)
+    if ignored := watched.changed_but_unread():
+        raise SystemExit(f"SB3 is not given {', '.join(ignored)}; leave that at its default, or add it to peers.py")
 
     def note_episodes(variables: dict[str, Any], _: Any) -> bool:
         for info in variables["infos"]:
@@ -61,20 +84,20 @@ def main(words: list[str]) -> None:
         args, *_ = script.resolve_args(flags)
     except script.BadInput as error:
         raise SystemExit(str(error)) from None
-    if args.run_dir is None or Path(args.run_dir).exists():
-        raise SystemExit("--run-dir must name a new folder")
+    folder = Path(args.run_dir or f"runs/sb3_{name}__{args.seed}__{int(time.time())}")
+    if folder.exists():
+        raise SystemExit(f"{folder} exists; give --run-dir a new folder")
     torch.set_num_threads(args.num_threads)
-    folder = Path(args.run_dir)
-    folder.mkdir(parents=True)
-    with contextlib.chdir(folder):
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):  # for the peer's own logs
         model, rows = train(name, args)
 
+    folder.mkdir(parents=True)
     script.write_json(folder / "args.json", dataclasses.asdict(args) | {"device": "cpu"})
     script.write_json(folder / "meta.json", script.describe_run(words) | {"peer": "SB3"})
     (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     returns = script.evaluate(PeerAgent(model), args, args.eval_episodes)
     script.write_json(folder / "result.json", {"eval_returns": returns})
-    print(f"Final weights: return {np.mean(returns):.1f} in {len(returns)} episodes")
+    print(f"Final weights: return {np.mean(returns):.1f} in {len(returns)} episodes\nRun folder:    {folder}")
 
 
 if __name__ == "__main__":
