@@ -74,6 +74,21 @@ def test_decorators_imports_and_helpers_come_along(copies):
     assert "def blend" not in Path("ppo.py").read_text()
 
 
+def test_a_new_constant_comes_along_and_one_that_a_script_has_stays(copies):
+    edit("dqn.py", "@torch.no_grad()\ndef move_towards", "HASTE = 2\n\n\n@torch.no_grad()\ndef move_towards")
+    edit("dqn.py", "lerp_(weight, tau)", "lerp_(weight, HASTE * tau * COMPILE_FROM_STEPS)")
+    assert main(["sync", "dqn.py"]) == 0
+    synced, original = load_script("sac_continuous_action.py"), BY_NAME["sac_continuous_action"].module
+    assert (synced.HASTE, synced.COMPILE_FROM_STEPS) == (2, original.COMPILE_FROM_STEPS)
+
+
+def test_a_local_variable_does_not_fetch_the_function_of_its_name(copies):
+    edit("ppo.py", "def train(", "def obs():\n    pass\n\n\ndef train(")
+    edit("ppo.py", "Finished at step", "Done at step")
+    assert main(["sync", "ppo.py"]) == 0
+    assert Path("dqn.py").read_text() == BY_NAME["dqn"].path.read_text().replace("Finished at step", "Done at step")
+
+
 @pytest.mark.parametrize("name", ["absent.py", "plain.py", "ppo.py"])
 def test_bad_input_changes_nothing(copies, name, capsys):
     Path("plain.py").write_text("x = 1\n")

@@ -3,6 +3,7 @@
 import argparse
 import ast
 import re
+import symtable
 from pathlib import Path
 
 from cleanrl.tools.errors import BadInput
@@ -22,21 +23,22 @@ def read_script(path: Path) -> tuple[str, str] | None:
         text = path.read_text(encoding="utf-8-sig")
         marker = MARKER.search(text)
         if marker:
-            ast.parse(text, str(path))
+            symtable.symtable(text, str(path), "exec")  # raises for whatever `undefined_names` could not read
     except (OSError, UnicodeError, SyntaxError) as error:
         raise BadInput(f"cannot read {path} ({error}); nothing was changed") from None
     return (text[: marker.start()], text[marker.start() :]) if marker else None
 
 
+def text_of(node: ast.stmt, code: str) -> str:
+    """A statement's whole lines, with its decorators."""
+    first_line = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
+    return "\n".join(code.split("\n")[first_line - 1 : node.end_lineno]) + "\n"
+
+
 def shared_definitions(algorithm: str) -> dict[str, str]:
     """The text of each top-level function and class that must not differ between scripts."""
-    lines = algorithm.split("\n")
-    found = {}
-    for node in ast.parse(algorithm).body:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name not in OWN_DEFINITIONS:
-            first_line = min(part.lineno for part in [node, *node.decorator_list])
-            found[node.name] = "\n".join(lines[first_line - 1 : node.end_lineno]) + "\n"
-    return found
+    nodes = [node for node in ast.parse(algorithm).body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
+    return {node.name: text_of(node, algorithm) for node in nodes if node.name not in OWN_DEFINITIONS}
 
 
 def imports(code: str) -> dict[str, str]:
@@ -50,8 +52,26 @@ def imports(code: str) -> dict[str, str]:
     return found
 
 
-def names_used(code: str) -> set[str]:
-    return {node.id for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Name)}
+def constants(algorithm: str) -> dict[str, str]:
+    """The text of each top-level assignment to one name."""
+    found = {}
+    for node in ast.parse(algorithm).body:
+        match node:
+            case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
+                found[name] = text_of(node, algorithm)
+    return found
+
+
+def undefined_names(code: str) -> set[str]:
+    """The globals that `code` reads and never binds. A function's own variables are not among them."""
+    scopes = [symtable.symtable(code, "script", "exec")]
+    bound = {symbol.get_name() for symbol in scopes[0].get_symbols() if symbol.is_assigned() or symbol.is_imported()}
+    read = set()
+    while scopes:
+        scope = scopes.pop()
+        scopes += scope.get_children()
+        read |= {symbol.get_name() for symbol in scope.get_symbols() if symbol.is_global() and symbol.is_referenced()}
+    return read - bound
 
 
 def synced(source: tuple[str, str], target: tuple[str, str]) -> tuple[str, list[str]]:
@@ -66,15 +86,15 @@ def synced(source: tuple[str, str], target: tuple[str, str]) -> tuple[str, list[
     if not changed:
         return algorithm + bookkeeping, changed
 
-    # The new versions may lean on imports and helpers that only the source has.
-    missing = names_used(algorithm + bookkeeping) - set(imports(algorithm + bookkeeping)) - set(theirs)
+    # The new versions may lean on imports, constants and helpers that only the source has.
+    ours = constants(source[0]) | ours
+    missing = undefined_names(algorithm + bookkeeping)
     while helpers := [name for name in ours if name in missing]:
         first_user = next((ours[name] for name in changed if name in ours), "\ndef train(")
         position = algorithm.index(first_user.lstrip("\n"))
         algorithm = algorithm[:position] + "".join(ours[name] + "\n\n" for name in helpers) + algorithm[position:]
         changed = helpers + changed
-        missing = names_used(algorithm + bookkeeping) - set(imports(algorithm + bookkeeping))
-        missing -= set(shared_definitions(algorithm))
+        missing = undefined_names(algorithm + bookkeeping)
     statements = [statement for name, statement in imports(source[0]).items() if name in missing]
     if statements:
         algorithm = re.sub(
