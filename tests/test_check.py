@@ -109,6 +109,7 @@ def test_a_crash_shows_its_traceback_and_options_reach_the_trials():
         (["PPO", "--flags='"], "quotes"),
         (["PPO", "--flags=--gama 1"], "did you mean --gamma?"),
         (["PPO", "--keep", "."], "already exists"),
+        (["PPO", "--keep", "plain.py/kept"], "cannot be made"),
     ],
 )
 def test_bad_input(words, expected, capsys):

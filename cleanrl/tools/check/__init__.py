@@ -33,7 +33,10 @@ def report(options: argparse.Namespace, folder: Path, flags: list[str]) -> int:
     from cleanrl.tools.scripts import load_script
 
     trials = Trials(load_script(options.file), folder, options.seed, options.effort, flags)
-    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise BadInput(f"--keep {options.keep} cannot be made ({error.strerror}); choose another folder") from None
     print(f"Checking {options.file} on tiny tasks with known answers.", flush=True)
     failed = []
     try:
