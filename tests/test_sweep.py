@@ -13,7 +13,7 @@ import gymnasium
 import pytest
 import torch
 
-from cleanrl.tools import launch
+from cleanrl.tools import launch, machine
 from cleanrl.tools.cli import main
 from cleanrl.tools.sweep import state
 from sweep_helpers import (
@@ -36,7 +36,7 @@ from sweep_helpers import (
     wait_for,
 )
 
-needs_two_cores = pytest.mark.skipif(launch.usable_cores() < 2, reason="two runs must fit side by side")
+needs_two_cores = pytest.mark.skipif(machine.usable_cores() < 2, reason="two runs must fit side by side")
 
 
 @pytest.fixture(autouse=True)
@@ -305,7 +305,7 @@ def test_a_real_script_that_is_stopped_ends_with_the_weights_of_one_that_was_not
     ],
 )
 def test_workers_do_not_oversubscribe_cores(monkeypatch, capsys, flags, further, announced, threads):
-    monkeypatch.setattr(launch, "usable_cores", lambda: 8)
+    monkeypatch.setattr(machine, "usable_cores", lambda: 8)
     Path("threads.toml").write_text("num_threads = 4")
     assert sweep(flags, *further) == 0
     assert f"Starting 1 here, {announced}" in capsys.readouterr().out
@@ -313,13 +313,13 @@ def test_workers_do_not_oversubscribe_cores(monkeypatch, capsys, flags, further,
 
 
 def test_environments_in_processes_of_their_own_count_as_cores(monkeypatch, capsys):
-    monkeypatch.setattr(launch, "usable_cores", lambda: 8)
+    monkeypatch.setattr(machine, "usable_cores", lambda: 8)
     sweep("--async-envs --num-envs 4")
     assert "2 at a time" in capsys.readouterr().out
 
 
 def test_no_more_runs_go_at_once_than_there_are_workers(monkeypatch):
-    monkeypatch.setattr(launch, "usable_cores", lambda: 8)
+    monkeypatch.setattr(machine, "usable_cores", lambda: 8)
     children, alive = [], []
 
     class Counted(launch.Child):
@@ -343,7 +343,7 @@ def test_no_more_runs_go_at_once_than_there_are_workers(monkeypatch):
     ],
 )
 def test_workers_are_spread_over_gpus(monkeypatch, visible, further, expected):
-    monkeypatch.setattr(launch, "usable_cores", lambda: 3)
+    monkeypatch.setattr(machine, "usable_cores", lambda: 3)
     put_on_path(monkeypatch, "nvidia-smi", "#!/bin/sh\nprintf 'GPU-a\\nGPU-b\\nGPU-c\\n'")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     if visible:
@@ -372,6 +372,7 @@ def test_workers_are_spread_over_gpus(monkeypatch, visible, further, expected):
         ("", ["--grid", "gamma=0.9,0.99"], "--grid gamma 0.9 0.99"),
         ("", ["--grid", "seed", "1", "2"], "--num-seeds"),
         ("", ["--env-ids", ""], "empty id"),
+        ("--env-id=", [], "--env-id holds an empty id"),
         ("", ["--num-seeds", "0"], "1 or more"),
         ("", ["--num-seeds", "1000000"], "split it"),
         ("", ["--workers", "two"], "whole number"),

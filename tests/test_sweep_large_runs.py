@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from cleanrl.tools import launch
+from cleanrl.tools import launch, machine
 from cleanrl.tools.cli import main
 from cleanrl.tools.sweep import state
 from cleanrl.tools.sweep.plan import Variant, split_command
@@ -59,7 +59,7 @@ def test_each_rank_counts_its_cores(command, cores):
 
 
 def test_each_rank_gets_a_gpu_and_the_script_its_list(monkeypatch):
-    monkeypatch.setattr(launch, "usable_cores", lambda: 4)
+    monkeypatch.setattr(machine, "usable_cores", lambda: 4)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3")
     started = []
 
@@ -107,7 +107,7 @@ def test_a_failure_under_torchrun_has_the_scripts_status_and_last_line():
 
 def test_killing_a_run_kills_the_ranks_in_sessions_of_their_own():
     code = "import subprocess as s; p = s.Popen(['sleep', '60'], start_new_session=True); print(p.pid); p.wait()"
-    child = launch.Child([sys.executable, "-c", code], Path("log"), launch.Slot())
+    child = launch.Child([sys.executable, "-c", code], Path("log"), machine.Slot())
     rank = int(wait_for(lambda: Path("log").read_text()))
     with subprocess.Popen(["sleep", "60"], start_new_session=True) as bystander:
         child.kill()
@@ -118,7 +118,7 @@ def test_killing_a_run_kills_the_ranks_in_sessions_of_their_own():
 
 @pytest.mark.slow
 def test_two_runs_of_two_real_ranks_side_by_side(monkeypatch):
-    monkeypatch.setattr(launch, "usable_cores", lambda: 4)
+    monkeypatch.setattr(machine, "usable_cores", lambda: 4)
     script = shlex.quote(str(REPOSITORY / "cleanrl/ppo_atari_multigpu.py"))
     flags = "--local-num-envs 1 --num-steps 8 --total-timesteps 32 --update-epochs 1 --eval-episodes 1"
     command = (
@@ -156,8 +156,8 @@ def test_stored_frames_decide_the_memory(command, memory_gb):
     ],
 )
 def test_workers_do_not_oversubscribe_memory(monkeypatch, capsys, further, announced):
-    monkeypatch.setattr(launch, "usable_cores", lambda: 8)
-    monkeypatch.setattr(launch, "usable_memory_gb", lambda: 32)
+    monkeypatch.setattr(machine, "usable_cores", lambda: 8)
+    monkeypatch.setattr(machine, "usable_memory_gb", lambda: 32)
     flags = ["buffer_size: int = 1_000_000", "frame_stack: int = 4", "total_timesteps: int = 10_000_000"]
     Path("s.py").write_text(Path("s.py").read_text() + "\n    ".join(["class Args:", *flags]))
     assert sweep("", *further) == 0

@@ -16,7 +16,7 @@ import optuna
 import pytest
 from optuna.trial import TrialState
 
-from cleanrl.tools import launch
+from cleanrl.tools import machine
 from cleanrl.tools.cli import main
 
 STAND_IN = Path(__file__).with_name("sweep_stand_in.py")
@@ -96,7 +96,7 @@ def start_study():
     processes = []
 
     def start(*words):
-        code = "from cleanrl.tools import cli, launch; launch.usable_cores = lambda: 2; raise SystemExit(cli.main())"
+        code = "from cleanrl.tools import cli, machine; machine.usable_cores = lambda: 2; raise SystemExit(cli.main())"
         processes.append(subprocess.Popen([sys.executable, "-c", code, *words_for(*words)]))
         return processes[-1]
 
@@ -238,7 +238,7 @@ def test_a_stopped_study_resumes_the_runs_of_both_workers(start_study, capsys, m
     wait_for(lambda: not list(Path("study").glob("*/*/held")))
 
     Path("gate").unlink()
-    monkeypatch.setattr(launch, "usable_cores", lambda: 2)
+    monkeypatch.setattr(machine, "usable_cores", lambda: 2)
     assert tune(*RATE, "--trials", 3, "--workers", 2) == 0
     assert [trial.state for trial in trials()] == [TrialState.COMPLETE] * 3
     assert [trial.params for trial in trials()[:2]] == drawn

@@ -14,12 +14,11 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from cleanrl.tools.errors import BadInput
+from cleanrl.tools.machine import Slot
 
-THREAD_VARIABLES = ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"]
 SECONDS_TO_SAVE = 300.0  # a replay buffer of several GB takes a while on a network disk
 PR_SET_PDEATHSIG = 1  # from Linux's prctl.h
 
@@ -54,69 +53,9 @@ def with_this_python(words: Sequence[str]) -> list[str]:
     return [sys.executable if words[0] in ("python", "python3") else words[0], *words[1:]]
 
 
-# ---- Sharing the machine ---------------------------------------------------------------------------------------------
-
-
-@dataclass(frozen=True)
-class Slot:
-    """What one worker may use. If `gpus` is None, the run sees whatever its parent sees."""
-
-    threads: int = 1
-    gpus: tuple[str, ...] | None = None
-
-    def variables(self) -> dict[str, str]:
-        variables = dict.fromkeys(THREAD_VARIABLES, str(self.threads))
-        if self.gpus is not None:
-            variables["CUDA_VISIBLE_DEVICES"] = ",".join(self.gpus)
-        return variables
-
-
-def usable_cores() -> int:
-    """The cores that this process may use, which in a job or a container are fewer than the machine's."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):  # no cgroup, or its quota is "max"
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, max(1, int(quota) // int(period)))
-    return cores
-
-
-def usable_memory_gb() -> float:
-    """The memory that this process and its children may use, which in a job or a container is not the machine's."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    with contextlib.suppress(OSError, ValueError):  # no cgroup, or its limit is "max"
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    with contextlib.suppress(KeyError, ValueError):
-        limits.append(int(os.environ["SLURM_MEM_PER_NODE"]) * 2**20 or limits[0])  # 0 means all of it
-    return min(limits) / 2**30
-
-
-def visible_gpus() -> list[str]:
-    """The GPUs that this process may use, named as CUDA_VISIBLE_DEVICES takes them."""
-    if "CUDA_VISIBLE_DEVICES" in os.environ:
-        names = [name.strip() for name in os.environ["CUDA_VISIBLE_DEVICES"].split(",")]
-        return [name for name in names if name and name != "-1"]
-    try:  # UUIDs, because nvidia-smi and CUDA number the cards differently
-        query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-        return subprocess.run(query, capture_output=True, text=True, check=True, timeout=60).stdout.split()
-    except (OSError, subprocess.SubprocessError):
-        return []
-
-
-def make_slots(workers: int | None, cores_per_run: int = 1, gpus_per_run: int = 1, memory_gb: int = 0) -> list[Slot]:
-    """One slot for each worker, but no more than the cores and the memory can hold. The slots take the GPUs in turn."""
-    cores, gpus = usable_cores(), visible_gpus()
-    room = max(1, cores // cores_per_run)
-    if memory_gb:
-        room = min(room, max(1, int(usable_memory_gb() // memory_gb)))
-    slots = []
-    for worker in range(min(workers or room, room)):
-        turns = range(worker * gpus_per_run, worker * gpus_per_run + min(gpus_per_run, len(gpus)))
-        share = tuple(gpus[turn % len(gpus)] for turn in turns)
-        slots.append(Slot(min(cores_per_run, cores), share if gpus else None))
-    return slots
-
-
-# ---- Starting and stopping -------------------------------------------------------------------------------------------
+def exit_status(code: int) -> int:
+    """Python reports death by signal n as -n, and a shell as 128 + n."""
+    return code if code >= 0 else 128 - code
 
 
 def groups_started_by(parent: int) -> set[int]:
@@ -180,8 +119,7 @@ class Child:
             for group in groups:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(group, signal.SIGKILL)
-            code = self.process.wait()
-            self.status = code if code >= 0 else 128 - code
+            self.status = exit_status(self.process.wait())
 
     def signal(self, number: int) -> bool:
         """Signal the command and all that it started. Returns whether any of them was left."""
@@ -192,13 +130,13 @@ class Child:
         return True
 
 
-def stop(children: Iterable[Child], signals: Sequence[int] = (), seconds: float = SECONDS_TO_SAVE) -> None:
-    """Have all children save, and wait. Those left after `seconds`, or a further Ctrl-C in `signals`, are killed."""
+def stop(children: Iterable[Child], signals: Sequence[int]) -> None:
+    """Have all children save and wait. Those left when time is up, or at a further Ctrl-C in `signals`, are killed."""
     children, started, heard = list(children), time.monotonic(), len(signals)
     try:
         for child in children:
             child.ask_to_stop()
-        while any(child.poll() is None for child in children) and time.monotonic() < started + seconds:
+        while any(child.poll() is None for child in children) and time.monotonic() < started + SECONDS_TO_SAVE:
             if time.monotonic() < started + 1:  # `uv run` and its like pass on a Ctrl-C that we heard ourselves
                 heard = len(signals)
             if signal.SIGINT in signals[heard:]:
@@ -210,10 +148,10 @@ def stop(children: Iterable[Child], signals: Sequence[int] = (), seconds: float 
 
 
 @contextlib.contextmanager
-def noting_signals(*further: int) -> Iterator[list[int]]:
+def noting_signals() -> Iterator[list[int]]:
     """Turn Ctrl-C, SIGTERM and a closed terminal into entries of a list, so that they interrupt nothing."""
     signals: list[int] = []
-    numbers = [signal.SIGINT, signal.SIGTERM, *further]
+    numbers = [signal.SIGINT, signal.SIGTERM]
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
         numbers.append(signal.SIGHUP)
     earlier = {number: signal.signal(number, lambda caught, _frame: signals.append(caught)) for number in numbers}

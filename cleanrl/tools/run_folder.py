@@ -30,8 +30,7 @@ class RunFolder:
 
     def result(self) -> dict[str, Any] | None:
         """result.json, or None while the run is unfinished."""
-        path = self.path / "result.json"
-        return read_json(path) if path.exists() else None
+        return read_json(self.path / "result.json") if is_finished(self.path) else None
 
     def metrics(self, tag: str | None = None) -> Iterator[dict[str, float]]:
         """The rows of metrics.jsonl, or only those that have `tag`. A last line that was cut off is left out."""
@@ -55,6 +54,10 @@ class RunFolder:
 
 def is_run(path: Path) -> bool:
     return (path / "args.json").is_file() and (path / "meta.json").is_file()
+
+
+def is_finished(path: Path) -> bool:
+    return (path / "result.json").exists()
 
 
 def open_run(path: str | os.PathLike[str]) -> RunFolder:

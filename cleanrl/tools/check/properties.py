@@ -1,6 +1,5 @@
 """The properties that `cleanrl check` tests, how each is judged, and where to look when it fails."""
 
-import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from pathlib import Path
 
 from cleanrl.tools.check.tasks import Doors, Quiz, Walk
 from cleanrl.tools.check.trials import Trials, first_difference
+from cleanrl.tools.machine import usable_cores
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ def examine(trials: Trials) -> Iterator[tuple[Property, str | None]]:
         trials.train("stopped", Walk, 0.8, stop_early=True)
         return trials.train("stopped", Walk, 0.8)
 
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 4))
+    pool = ThreadPoolExecutor(min(usable_cores(), 4))
     try:
         # The same first weights must learn each answer, so that luck cannot pass for learning. There are two
         # observations, since batch normalisation magnifies rounding errors when its input never varies.

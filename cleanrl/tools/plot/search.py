@@ -17,7 +17,7 @@ from pydantic_core import from_json
 from cleanrl.tools.errors import BadInput
 from cleanrl.tools.plot import events, monitor
 from cleanrl.tools.plot.logged_run import UNKNOWN_ENVIRONMENT, Run, Series
-from cleanrl.tools.run_folder import RunFolder, is_run, open_run
+from cleanrl.tools.run_folder import RunFolder, is_finished, is_run, open_run
 
 
 def fingerprint(folder: Path) -> str:
@@ -60,8 +60,7 @@ def open_folder(path: Path) -> Run:
     script = str(folder.meta.get("script", "script")).removesuffix(".py")
     environment = str(folder.args.get("env_id", UNKNOWN_ENVIRONMENT))
     flags = folder.args | {"source": fingerprint(path)}
-    finished = (path / "result.json").exists()
-    return Run(path, script, environment, partial(read_tag, folder), tags, flags, finished)
+    return Run(path, script, environment, partial(read_tag, folder), tags, flags, is_finished(path))
 
 
 def walk(root: Path) -> Iterator[tuple[Path, list[Path]]]:

@@ -10,7 +10,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from cleanrl.tools.errors import BadInput
-from cleanrl.tools.launch import THREAD_VARIABLES, Child, Slot
+from cleanrl.tools.launch import Child
+from cleanrl.tools.machine import THREAD_VARIABLES, Slot
 from cleanrl.tools.sweep import state
 from cleanrl.tools.sweep.backend import call
 from cleanrl.tools.sweep.local import Local

@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from cleanrl.tools import launch
+from cleanrl.tools import launch, machine
 from cleanrl.tools.errors import BadInput
 from cleanrl.tools.sweep import torchrun
 from cleanrl.tools.sweep.backend import Backend
@@ -21,7 +21,7 @@ class Local(Backend):
         super().__init__(root, options)
         self.pool = Pool(root, start=self.start)
 
-    def start(self, run: Run, root: Path, slot: launch.Slot) -> launch.Child:
+    def start(self, run: Run, root: Path, slot: machine.Slot) -> launch.Child:
         return start_process(run, root, slot)
 
     def prepare(self, plan: Plan) -> str:
@@ -32,17 +32,17 @@ class Local(Backend):
     def share_machine(self, plan: Plan) -> str:
         workers, gpus_per_run = self.options.workers, self.options.gpus_per_run
         gpus_wanted = plan.ranks_per_run if gpus_per_run is None else gpus_per_run
-        slots = launch.make_slots(workers, plan.cores_per_run, gpus_wanted, plan.memory_gb)
+        slots = machine.make_slots(workers, plan.cores_per_run, gpus_wanted, plan.memory_gb)
         if gpus_per_run and len(slots[0].gpus or ()) < gpus_per_run:
             raise BadInput(f"--gpus-per-run {gpus_per_run}: {len(slots[0].gpus or ())} are visible here; lower it")
         self.pool.free_slots.extend(slots)
         words = f"{len(slots)} at a time"
         if gpus := {gpu for slot in slots for gpu in slot.gpus or ()}:
             words += f" on {len(gpus)} GPU(s)"
-        if len(slots) < min(workers or math.inf, launch.usable_cores() // plan.cores_per_run):
-            words += f" (each takes {plan.memory_gb} of {launch.usable_memory_gb():.0f} GB of memory; see --memory-gb)"
+        if len(slots) < min(workers or math.inf, machine.usable_cores() // plan.cores_per_run):
+            words += f" (each takes {plan.memory_gb} of {machine.usable_memory_gb():.0f} GB of memory; see --memory-gb)"
         elif workers and len(slots) < workers:
-            words += f" ({launch.usable_cores()} core(s) have no room for {workers} runs of {plan.cores_per_run})"
+            words += f" ({machine.usable_cores()} core(s) have no room for {workers} runs of {plan.cores_per_run})"
         return words
 
     def submit(self, runs: list[Run]) -> None:

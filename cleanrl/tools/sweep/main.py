@@ -11,6 +11,7 @@ from pathlib import Path
 
 from cleanrl.tools import launch
 from cleanrl.tools.errors import BadInput, require_extra
+from cleanrl.tools.run_folder import is_run
 from cleanrl.tools.sweep import report, state
 from cleanrl.tools.sweep.backend import Backend
 from cleanrl.tools.sweep.docker import Docker
@@ -57,7 +58,7 @@ def require_usable_folder(root: Path, plan: Plan) -> None:
     nearest = next(path for path in [root, *root.parents] if os.path.exists(path))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise BadInput(f"--output-dir: {nearest} is not a folder that you can write to; choose another")
-    if state.is_run(root):
+    if is_run(root):
         raise BadInput(f"--output-dir {root} is itself a run; choose a folder to hold runs")
     for run in plan.runs:
         state.require_own_run(root / run.name, plan.variant_of(run))

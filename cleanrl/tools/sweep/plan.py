@@ -201,6 +201,16 @@ def split_command(text: str, further: list[str]) -> tuple[list[str], Path, Flags
     return words[:position] or ["python"], script, read_flags([*words[position + 1 :], *further])
 
 
+def take_env_ids(flags: Flags, listed: list[str] | None) -> list[str]:
+    """The environments that --env-ids lists, or else the command's own, which is taken out of `flags`."""
+    own = flags.pop("env-id", [""])[1:]
+    if own and listed:
+        raise BadInput("both --env-ids and the command's --env-id are given; leave one out")
+    if "" in (listed or own):
+        raise BadInput(f"{'--env-ids' if listed else '--env-id'} holds an empty id; leave it out")
+    return listed or own
+
+
 def tracking_flags(options: argparse.Namespace) -> list[str]:
     """These change where a run is logged and not what it learns, so they are no part of its name."""
     values = {"--wandb-project-name": options.wandb_project_name, "--wandb-entity": options.wandb_entity}
@@ -208,21 +218,17 @@ def tracking_flags(options: argparse.Namespace) -> list[str]:
 
 
 def make_plan(options: argparse.Namespace) -> Plan:
-    if "" in (options.env_ids or []):
-        raise BadInput("--env-ids holds an empty id; leave it out")
     variants: dict[str, Variant] = {}
     pairs: list[tuple[Variant, str | None]] = []
     for text in options.command:
         launcher, script, flags = split_command(text, options.script_flags)
-        own_env_id = flags.pop("env-id", [""])[1:]
-        if own_env_id and options.env_ids:
-            raise BadInput("both --env-ids and the command's --env-id are given; leave one out")
+        env_ids = take_env_ids(flags, options.env_ids)
         for point in grid_points(options.grid or []):
             for name in SET_BY_SWEEP.keys() & (flags | point).keys():
                 raise BadInput(f"the sweep sets each run's --{name}; leave it out, and use {SET_BY_SWEEP[name]}")
             variant = Variant(launcher, script, flags | point)
             variants[variant.folder] = variant
-            pairs += [(variant, env_id) for env_id in options.env_ids or own_env_id or [None]]
+            pairs += [(variant, env_id) for env_id in env_ids or [None]]
 
     if len(pairs) * options.num_seeds > MOST_RUNS:
         raise BadInput(f"this makes {len(pairs) * options.num_seeds:,} runs; split it into sweeps of {MOST_RUNS:,}")

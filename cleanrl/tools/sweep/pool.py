@@ -10,7 +10,9 @@ from typing import NamedTuple
 import filelock
 
 from cleanrl.tools import launch
-from cleanrl.tools.launch import Child, Slot
+from cleanrl.tools.launch import Child
+from cleanrl.tools.machine import Slot
+from cleanrl.tools.run_folder import is_finished
 from cleanrl.tools.sweep import state
 from cleanrl.tools.sweep.plan import Run
 
@@ -50,7 +52,7 @@ class Pool:
 
     def try_to_start(self, run: Run) -> None:
         folder = self.root / run.name
-        if state.is_finished(folder):
+        if is_finished(folder):
             return
         claim = state.claim(folder)
         if claim is None:  # another sweep is running it; see later how that went

@@ -8,7 +8,7 @@ from pathlib import Path
 import filelock
 
 from cleanrl.tools.errors import BadInput
-from cleanrl.tools.run_folder import is_run, open_run, read_json
+from cleanrl.tools.run_folder import is_finished, is_run, open_run, read_json
 from cleanrl.tools.sweep.plan import Variant, replace_file
 
 LOG = "output.log"
@@ -28,17 +28,15 @@ def claim(folder: Path) -> filelock.BaseFileLock | None:
     return lock
 
 
-def is_claimed(folder: Path) -> bool:
-    if not os.access(folder / CLAIM, os.W_OK):
+def is_locked(path: Path) -> bool:
+    """Whether some process holds this lock. Looking creates no file."""
+    if not os.access(path, os.W_OK):
         return False
-    lock = claim(folder)
-    if lock:
-        lock.release()
-    return lock is None
-
-
-def is_finished(folder: Path) -> bool:
-    return (folder / "result.json").exists()
+    try:
+        with filelock.FileLock(path, timeout=0):
+            return False
+    except filelock.Timeout:
+        return True
 
 
 def failure_of(folder: Path) -> str | None:
@@ -48,7 +46,7 @@ def failure_of(folder: Path) -> str | None:
 def state_of(folder: Path) -> str:
     if is_finished(folder):
         return "finished"
-    if is_claimed(folder):
+    if is_locked(folder / CLAIM):
         return "running"
     if failure_of(folder):
         return "failed"
@@ -70,8 +68,7 @@ def record_exit(folder: Path, status: int, was_asked_to_stop: bool = False) -> N
     elif status - 128 in signal.valid_signals():
         record_failure(folder, f"ended by signal {status - 128} ({signal.strsignal(status - 128)})")
     else:
-        last_words = "".join(last_lines(folder / LOG)[-1:])
-        record_failure(folder, f"exit status {status}: {last_words}")
+        record_failure(folder, f"exit status {status}: {last_words(folder)}")
 
 
 def last_lines(path: Path) -> list[str]:
@@ -82,6 +79,11 @@ def last_lines(path: Path) -> list[str]:
             return [line for line in file.read().decode(errors="replace").splitlines() if line.strip()]
     except OSError:
         return []
+
+
+def last_words(folder: Path) -> str:
+    """The last line of a run's output, which says why it failed."""
+    return "".join(last_lines(folder / LOG)[-1:])
 
 
 def fraction_done(folder: Path) -> float:

@@ -13,7 +13,7 @@ from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from cleanrl.tools.launch import SECONDS_TO_SAVE
+from cleanrl.tools.launch import SECONDS_TO_SAVE, exit_status
 
 
 def main() -> int:
@@ -29,8 +29,7 @@ def main() -> int:
     except SignalException as stop:
         return 128 + stop.sigval
     except ChildFailedError as error:
-        codes = [failure.exitcode for _, failure in sorted(error.failures.items())]
-        statuses = [code if code >= 0 else 128 - code for code in codes]
+        statuses = [exit_status(failure.exitcode) for _, failure in sorted(error.failures.items())]
         # Once a rank has failed, torchrun stops the others, whose statuses then say nothing.
         return min(statuses, key=lambda status: (status == 128 + signal.SIGTERM, status == 1))
     return 0

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cleanrl.tools.errors import BadInput
-from cleanrl.tools.launch import Slot
+from cleanrl.tools.machine import Slot
 from cleanrl.tools.plot.logged_run import EPISODIC_RETURN
 from cleanrl.tools.run_folder import is_run, open_run
 from cleanrl.tools.sweep.plan import Run

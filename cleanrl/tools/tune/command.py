@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 
 from cleanrl.tools.errors import require_extra
-from cleanrl.tools.launch import make_slots, noting_signals
+from cleanrl.tools.launch import noting_signals
+from cleanrl.tools.machine import make_slots
 from cleanrl.tools.plot.tables import to_markdown
 from cleanrl.tools.sweep.flags import at_least
 from cleanrl.tools.tune.baseline import Baseline, run_baseline

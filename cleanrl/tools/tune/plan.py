@@ -17,7 +17,7 @@ from cleanrl.tools.launch import require_runnable
 from cleanrl.tools.plot.panels import read_references
 from cleanrl.tools.run_folder import read_json
 from cleanrl.tools.sweep import torchrun
-from cleanrl.tools.sweep.plan import Run, Variant, replace_file, split_command
+from cleanrl.tools.sweep.plan import Run, Variant, replace_file, split_command, take_env_ids
 from cleanrl.tools.tune.space import SET_BY_TUNE, Space, read_space
 
 DEFINITION = "study.json"
@@ -57,14 +57,9 @@ class Plan:
 def make_plan(options: argparse.Namespace) -> Plan:
     launcher, script, flags = split_command(options.command, [])
     require_runnable([*torchrun.as_started(launcher), str(script)])
-    own_env_id = flags.pop("env-id", [""])[1:]
-    if own_env_id and options.env_ids:
-        raise BadInput("both --env-ids and the command's --env-id are given; leave one out")
+    env_ids = sorted(set(take_env_ids(flags, options.env_ids)))
     for name in SET_BY_TUNE.keys() & flags.keys():
         raise BadInput(f"the study sets each run's --{name}; leave it out of --command, and use {SET_BY_TUNE[name]}")
-    env_ids = sorted(set(options.env_ids or own_env_id))
-    if "" in env_ids:
-        raise BadInput("--env-ids holds an empty id; leave it out")
     if options.normalize and not env_ids:
         raise BadInput("--normalize needs to know the environments; name them with --env-ids")
     first_fresh_seed = options.start_seed + options.num_seeds

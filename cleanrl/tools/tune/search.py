@@ -13,7 +13,7 @@ import sqlalchemy
 from optuna.trial import FrozenTrial, Trial, TrialState
 
 from cleanrl.tools.errors import BadInput
-from cleanrl.tools.launch import Slot
+from cleanrl.tools.machine import Slot
 from cleanrl.tools.run_folder import is_run, open_run
 from cleanrl.tools.tune.baseline import Baseline
 from cleanrl.tools.tune.plan import DATABASE, Plan

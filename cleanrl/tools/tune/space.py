@@ -9,15 +9,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cleanrl.tools.errors import BadInput
+from cleanrl.tools.sweep.plan import SET_BY_SWEEP
 from cleanrl.tools.toml_file import read_toml
 
 KINDS = ["float", "log", "int", "log-int", "choice"]
-SET_BY_TUNE = {
-    "seed": "--start-seed and --num-seeds",
-    "env-id": "--env-ids",
-    "run-dir": "--output-dir",
-    "resume": "--output-dir",
-}
+SET_BY_TUNE = SET_BY_SWEEP | {"env-id": "--env-ids"}
 
 
 class Dimension(NamedTuple):

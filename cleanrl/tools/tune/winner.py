@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import tomli_w
 
-from cleanrl.tools.launch import Slot
+from cleanrl.tools.machine import Slot
 from cleanrl.tools.plot.panels import ALL_ENVIRONMENTS
 from cleanrl.tools.plot.statistics import ENOUGH_SEEDS, estimate_improvement, estimate_iqm
 from cleanrl.tools.plot.tables import TOO_FEW, Cell, Table, printable, verdict
 from cleanrl.tools.sweep.plan import Run, replace_file
 from cleanrl.tools.tune.baseline import flags_of
 from cleanrl.tools.tune.plan import Plan
+from cleanrl.tools.tune.space import SET_BY_TUNE
 from cleanrl.tools.tune.workers import RunFailed, Waiting, Workers, final_return
 
 
@@ -73,7 +74,7 @@ def toml_value(value: Any) -> Any:
 
 def write_config(plan: Plan, name: str, params: dict[str, Any], conclusion: str) -> Path:
     """The command's flags and the winner's, with the values that the script made of them."""
-    wanted = {*plan.command.settings, *params} - {"seed", "env-id", "run-dir", "resume", "config"}
+    wanted = {*plan.command.settings, *params} - {*SET_BY_TUNE, "config"}
     if len(plan.env_ids) == 1:
         wanted.add("env-id")
     flags = flags_of(plan.root / plan.runs(name, plan.seeds, {})[0].name)

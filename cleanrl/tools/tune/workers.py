@@ -6,16 +6,15 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 
-import filelock
-
 from cleanrl.tools import launch
-from cleanrl.tools.run_folder import read_json
+from cleanrl.tools.machine import Slot
+from cleanrl.tools.run_folder import is_finished, read_json
 from cleanrl.tools.sweep.plan import Run
 from cleanrl.tools.sweep.pool import start_process
-from cleanrl.tools.sweep.state import LOG, STOPPED, is_finished, last_lines
+from cleanrl.tools.sweep.state import LOG, STOPPED, is_locked, last_words
 
 Waiting = Generator[None, None, None]
-Job = Callable[[launch.Slot], Waiting]
+Job = Callable[[Slot], Waiting]
 
 
 class Interrupted(Exception):
@@ -43,26 +42,15 @@ def final_return(folder: Path) -> float:
     return statistics.fmean(returns)
 
 
-def is_in_use(folder: Path) -> bool:
-    """The runs of a study that was killed may still be saving when it is started again."""
-    if not (folder / ".lock").exists():
-        return False
-    try:
-        with filelock.FileLock(folder / ".lock", timeout=0):
-            return False
-    except filelock.Timeout:
-        return True
-
-
 class Workers:
-    def __init__(self, root: Path, slots: list[launch.Slot], signals: list[int]) -> None:
+    def __init__(self, root: Path, slots: list[Slot], signals: list[int]) -> None:
         self.root, self.slots, self.signals = root, slots, signals
         self.children: set[launch.Child] = set()
 
-    def train(self, run: Run, slot: launch.Slot) -> Waiting:
+    def train(self, run: Run, slot: Slot) -> Waiting:
         """Start or resume a run, and yield until it has finished. Closing the generator kills the run."""
         folder = self.root / run.name
-        while is_in_use(folder):
+        while is_locked(folder / ".lock"):  # the runs of a study that was killed may still be saving
             yield
         if is_finished(folder):
             return
@@ -77,7 +65,7 @@ class Workers:
         if status in STOPPED:  # from outside, as when a cluster ends a job: that says nothing about the flags
             raise Interrupted(status)
         if not is_finished(folder):
-            raise RunFailed(folder, status, "".join(last_lines(folder / LOG)[-1:]).removeprefix("error: "))
+            raise RunFailed(folder, status, last_words(folder).removeprefix("error: "))
 
     def work_through(self, jobs: Iterator[Job]) -> None:
         """A job is taken only when a worker is free, so it can depend on all that has finished by then."""

@@ -1,0 +1,68 @@
+"""Shares this machine's cores, memory and GPUs among the runs that go at once."""
+
+import contextlib
+import os
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+THREAD_VARIABLES = ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"]
+
+
+@dataclass(frozen=True)
+class Slot:
+    """What one worker may use. If `gpus` is None, the run sees whatever its parent sees."""
+
+    threads: int = 1
+    gpus: tuple[str, ...] | None = None
+
+    def variables(self) -> dict[str, str]:
+        variables = dict.fromkeys(THREAD_VARIABLES, str(self.threads))
+        if self.gpus is not None:
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(self.gpus)
+        return variables
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, which in a job or a container are fewer than the machine's."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):  # no cgroup, or its quota is "max"
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, max(1, int(quota) // int(period)))
+    return cores
+
+
+def usable_memory_gb() -> float:
+    """The memory that this process and its children may use, which in a job or a container is not the machine's."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    with contextlib.suppress(OSError, ValueError):  # no cgroup, or its limit is "max"
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    with contextlib.suppress(KeyError, ValueError):
+        limits.append(int(os.environ["SLURM_MEM_PER_NODE"]) * 2**20 or limits[0])  # 0 means all of it
+    return min(limits) / 2**30
+
+
+def visible_gpus() -> list[str]:
+    """The GPUs that this process may use, named as CUDA_VISIBLE_DEVICES takes them."""
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        names = [name.strip() for name in os.environ["CUDA_VISIBLE_DEVICES"].split(",")]
+        return [name for name in names if name and name != "-1"]
+    try:  # UUIDs, because nvidia-smi and CUDA number the cards differently
+        query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+        return subprocess.run(query, capture_output=True, text=True, check=True, timeout=60).stdout.split()
+    except (OSError, subprocess.SubprocessError):
+        return []
+
+
+def make_slots(workers: int | None, cores_per_run: int = 1, gpus_per_run: int = 1, memory_gb: int = 0) -> list[Slot]:
+    """One slot for each worker, but no more than the cores and the memory can hold. The slots take the GPUs in turn."""
+    cores, gpus = usable_cores(), visible_gpus()
+    room = max(1, cores // cores_per_run)
+    if memory_gb:
+        room = min(room, max(1, int(usable_memory_gb() // memory_gb)))
+    slots = []
+    for worker in range(min(workers or room, room)):
+        turns = range(worker * gpus_per_run, worker * gpus_per_run + min(gpus_per_run, len(gpus)))
+        share = tuple(gpus[turn % len(gpus)] for turn in turns)
+        slots.append(Slot(min(cores_per_run, cores), share if gpus else None))
+    return slots
