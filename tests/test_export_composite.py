@@ -20,7 +20,7 @@ VECTOR = spaces.Box(-1, 1, (3,))
 @pytest.fixture(autouse=True)
 def own_import_path_and_a_short_check(monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    monkeypatch.setattr("cleanrl.tools.export.CHECKED_STEPS", 40)  # four of the toy's episodes
+    monkeypatch.setattr("cleanrl.tools.export.command.CHECKED_STEPS", 40)  # four of the toy's episodes
 
 
 class Seeded(Toy):

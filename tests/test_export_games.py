@@ -7,14 +7,15 @@ import numpy as np
 import pytest
 import torch
 
-from cleanrl.tools import cli, export_play
+from cleanrl.tools import cli
 from cleanrl.tools.agents import load_run
+from cleanrl.tools.export.play import steps_that_fit
 from enjoy_runs import GAME_SCRIPTS, Toy, cases, export, manual_example, register, train, train_briefly
 
 
 @pytest.fixture(autouse=True)
 def short_check(monkeypatch):
-    monkeypatch.setattr("cleanrl.tools.export.CHECKED_STEPS", 12)
+    monkeypatch.setattr("cleanrl.tools.export.command.CHECKED_STEPS", 12)
 
 
 def unsettle(run):
@@ -94,4 +95,4 @@ def test_continuous_actions_of_several_agents(capsys):
 
 @pytest.mark.parametrize(("shape", "steps"), [((2, 6, 84, 84), 198), ((4000, 4000), 8)])
 def test_large_observations_shorten_the_check(shape, steps):
-    assert export_play.steps_that_fit(gym.spaces.Box(0, 255, shape, np.uint8)) == steps
+    assert steps_that_fit(gym.spaces.Box(0, 255, shape, np.uint8)) == steps

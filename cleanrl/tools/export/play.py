@@ -14,7 +14,7 @@ from gymnasium.vector.utils import iterate
 
 from cleanrl.tools.agents import LoadedRun, script_errors
 from cleanrl.tools.errors import BadInput
-from cleanrl.tools.export_spaces import ARRAY_SPACES, leaves
+from cleanrl.tools.export.spaces import ARRAY_SPACES, leaves
 
 MOST_BYTES = 2**24  # of all the observations of play, which the check holds several times over
 FEWEST_STEPS = 8

@@ -1,4 +1,4 @@
-"""`cleanrl export RUN`: the deterministic policy as an ONNX file, from observations to actions."""
+"""The flags of `cleanrl export`, and the way from a run to a checked file."""
 
 import argparse
 import os
@@ -29,11 +29,11 @@ def run(options: argparse.Namespace) -> int:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime would otherwise report its use
     with output_file(options.output, "--output", [".onnx"]) as partial:
         loaded = load_run(options.run, best=options.best, trust=options.trust)
-        from cleanrl.tools.export_check import check
-        from cleanrl.tools.export_duties import duties, prepares_observations
-        from cleanrl.tools.export_onnx import convert
-        from cleanrl.tools.export_play import play
-        from cleanrl.tools.export_policy import make_policy
+        from cleanrl.tools.export.check import check
+        from cleanrl.tools.export.convert import convert
+        from cleanrl.tools.export.duties import duties, prepares_observations
+        from cleanrl.tools.export.play import play
+        from cleanrl.tools.export.policy import make_policy
 
         is_prepared = prepares_observations(loaded)
         left_to_do = duties(loaded) if is_prepared else []

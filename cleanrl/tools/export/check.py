@@ -9,8 +9,8 @@ import torch
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from cleanrl.tools.errors import BadInput
-from cleanrl.tools.export_play import SeenSteps
-from cleanrl.tools.export_policy import Arrays
+from cleanrl.tools.export.play import SeenSteps
+from cleanrl.tools.export.policy import Arrays
 
 TOLERANCE = 1e-4  # of an output's largest value; float32 sums in another order differ by about a hundredth of that
 RECURRENT_TOLERANCE = 1e-3  # a state carries each step's rounding errors into the next

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from cleanrl.tools.errors import BadInput
-from cleanrl.tools.export_policy import Arrays, Policy
+from cleanrl.tools.export.policy import Arrays, Policy
 
 
 @contextlib.contextmanager
