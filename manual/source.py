@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from mkdocs.exceptions import PluginError
 
 FIRST_RUN_FLAG = "--seed"  # in `Args`, the algorithm's flags stand above it
+PHASE = re.compile(r" *# (\d+)\. ")
 COMPUTED_DEFAULTS = {
     "Path(__file__).stem": "the script's name",
     "field(default_factory=dict)": "`{}`",
@@ -43,9 +44,17 @@ def find(script: Path, name: str) -> tuple[Any, list[str]]:
 
 
 def code_block(script: Path, name: str) -> str:
-    node, lines = find(script, name)
-    first_line = min(part.lineno for part in [node, *node.decorator_list])
-    code = textwrap.dedent("\n".join(lines[first_line - 1 : node.end_lineno]))
+    """A whole definition or, for a name such as `train, phase 3`, its lines from the comment `# 3.` to the next."""
+    definition, _, phase = name.partition(", phase ")
+    node, lines = find(script, definition)
+    first_line, end = min(part.lineno for part in [node, *node.decorator_list]), node.end_lineno + 1
+    if phase:
+        starts = {match[1]: line for line in range(first_line, end) if (match := PHASE.match(lines[line - 1]))}
+        if phase not in starts:
+            raise PluginError(f"{definition} in {script.name} has no phase {phase}")
+        first_line = starts[phase]
+        end = min((line for line in starts.values() if line > first_line), default=end)
+    code = textwrap.dedent("\n".join(lines[first_line - 1 : end - 1])).rstrip()
     return f'```python title="{name}, in {script.name} at line {first_line}"\n{code}\n```'
 
 
