@@ -44,13 +44,16 @@ nav:
       - SAC with HER: algorithms/her.md
   - Reference:
       - flags.md
+      - run-folder.md
+      - exit-status.md
       - results.md
 
 theme:
   name: material
   custom_dir: manual/theme
   font: false  # the theme's own come from the network
-  features: [content.code.copy, navigation.footer, navigation.sections]
+  # toc.integrate does away with the right column, which the scripts' 120 columns need on a laptop's screen.
+  features: [content.code.copy, navigation.footer, navigation.sections, toc.integrate]
 
 extra_css: [manual.css]
 extra:
