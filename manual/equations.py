@@ -12,8 +12,10 @@ EQUATION = re.compile(r'<(span|div) class="arithmatex">\\[(\[](.*?)\\[)\]]</\1>'
 
 def typeset(equation: re.Match[str]) -> str:
     tag, latex = equation[1], html.unescape(equation[2]).strip()
+    # The prime is a raised glyph already. As a superscript, it would shrink to a speck.
+    unraised = latex.replace("'", r"{\prime}")
     try:
-        mathml = convert(latex, display="block" if tag == "div" else "inline")
+        mathml = convert(unraised, display="block" if tag == "div" else "inline")
     except Exception as error:  # its errors share no base class
         raise PluginError(f"cannot typeset {latex} ({error!r})") from None
     if unknown := re.search(r"\\\w*", mathml):  # it passes on what it does not know
