@@ -70,7 +70,7 @@ class Args:
     num_goals: NonNegativeInt = 4  # new goals for each step (k; final has only one); 0 turns relabelling off
 
     seed: NonNegativeInt = 1  # the same seed gives the same run
-    exp_name: str = Path(__file__).stem  # names the run folder and the W&B run
+    exp_name: str = Path(__file__).stem  # names the run folder and the W&B group
     env_kwargs: dict[str, Any] = field(default_factory=dict)  # a JSON object passed to the environment
     run_dir: str | None = None  # the run's folder; by default a new one under runs/
     resume: bool = False  # continue the run in --run-dir, or start it if there is none
