@@ -3,6 +3,7 @@
 Three kinds of line in a page are links on GitHub, and are replaced on the site:
 
     Code: [`gae`](../../cleanrl/ppo.py)                            a function, a class or a `Class.method`
+    Code: [`train, phase 3`](../../cleanrl/ppo.py)                 its lines from the comment `# 3.` to the next
     Curves: [`td3_continuous_action`](../results.md)               what has been measured of these scripts
     Curves: [`c51` beside `dqn`](../results.md)                    and of others, on the same tasks
     Flags: [`Args` of each script](../cleanrl)                     the flags of all scripts in that folder

@@ -156,10 +156,18 @@ def test_code_is_taken_from_the_script_and_a_linked_file_joins_the_site(build_pa
     assert read(tmp_path / "site/repository/script.py.txt") == read(tmp_path / "script.py")
 
 
+def test_a_phase_reaches_from_its_comment_to_the_next(build_page, tmp_path):
+    (tmp_path / "script.py").write_text("def train():\n    # 1. Play.\n    play()\n\n    # 2. Learn.\n    learn()\n")
+    text = build_page("Code: [`train, phase 1`](../script.py)").text
+    assert "# 1. Play.\nplay()\n" in text
+    assert "Learn" not in text
+
+
 @pytest.mark.parametrize(
     ("markdown", "complaint"),
     [
         ("Code: [`Agent.play`](../script.py)", "script.py does not define Agent.play"),
+        ("Code: [`Agent, phase 2`](../script.py)", "Agent in script.py has no phase 2"),
         ("Code: [`Agent`](../other.py)", "there is no script"),
         ("Curves: [`ppo` beside `pop`](index.md)", "there is no script pop.py"),
         ("[the licence](../LICENCE)", "../LICENCE leads nowhere"),

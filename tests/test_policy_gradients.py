@@ -37,8 +37,8 @@ class Gradients:
         self.gradients = torch.autograd.grad(loss, self.weights)
 
 
-def new_agent(script, env_id, env_kwargs):
-    args = script.Args(env_id=env_id, env_kwargs=env_kwargs)
+def new_agent(script, env_id, env_kwargs, **settings):
+    args = script.Args(env_id=env_id, env_kwargs=env_kwargs, **settings)
     return script.Agent(args, script.make_envs(args, evaluation=True))
 
 
@@ -115,6 +115,11 @@ def test_a2c_takes_one_rmsprop_step_towards_the_n_step_returns(name, monkeypatch
     assert_close(advantages, returns - 8)
     optimizer = checkpoint(run)["pieces"]["optimizer"]
     assert (optimizer["steps"], optimizer["betas"].tolist()) == (1, pytest.approx([0, 0.99]))
+
+
+def test_continuous_ppo_starts_with_the_spread_that_it_is_given():
+    agent = new_agent(ppo_continuous_action, *SIX_ACTIONS, log_std_init=-1.5)
+    assert agent.log_std.tolist() == [-1.5] * 6
 
 
 # ---- RPO -------------------------------------------------------------------------------------------------------------

@@ -4,6 +4,7 @@ import importlib
 import json
 import shlex
 import tomllib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from cleanrl.tools.run_folder import open_run
 @pytest.fixture(autouse=True)
 def from_the_repositorys_root(monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
+    monkeypatch.syspath_prepend(ROOT / "benchmark")  # its programs import each other
 
 
 def test_a_summary_holds_every_seed_and_a_command_that_repeats_the_runs():
@@ -32,6 +34,33 @@ def test_a_summary_holds_every_seed_and_a_command_that_repeats_the_runs():
     assert open_run("again").args == open_run(runs[0]).args | {"run_dir": "again"}
     with pytest.raises(BadInput, match="differ in more than their seeds"):
         keep.summarize([*runs, script.train(gamma=0.5)])
+
+
+def test_a_control_has_the_scripts_settings_and_is_kept_like_a_run(monkeypatch):
+    keep, control = (importlib.import_module(f"benchmark.{name}") for name in ["keep_results", "train_peer"])
+    trained, train = [], control.train
+    monkeypatch.setattr(control, "train", lambda *arguments: trained.append(train(*arguments)) or trained[0])
+    flags = "--total-timesteps 512 --learning-rate 0.01 --num-steps 32 --eval-episodes 2"
+    control.main(["ppo", *flags.split(), "--run-dir", "control"])
+    ((model, _),) = trained
+    assert (model.n_steps, model.n_envs, model.lr_schedule(0.25)) == (32, 4, 0.0025)
+
+    summary = keep.summarize([Path("control")], with_seconds=True)
+    assert summary["command"] == f"python benchmark/train_peer.py ppo --env-id CartPole-v1 {flags}"
+    assert (summary["script"], summary["peer"]) == ("ppo", "SB3")
+    (run,) = summary["runs"]
+    assert len(run["eval_returns"]) == 2
+    by_steps, by_seconds = (np.array(run["curves"][name]) for name in ["charts/episodic_return", "return_by_seconds"])
+    monitored = [episode["r"] for episode in model.ep_info_buffer]
+    assert np.average(by_steps[:, 2], weights=by_steps[:, 1]) == pytest.approx(np.mean(monitored), 1e-3)
+    assert by_seconds[:, 1:].tolist() == by_steps[:, 1:].tolist()
+
+
+def test_a_control_refuses_a_flag_that_it_would_ignore():
+    control = importlib.import_module("benchmark.train_peer")
+    with pytest.raises(SystemExit, match="SB3 is not given target_kl"):
+        control.main(["ppo", "--target-kl", "0.1", "--run-dir", "control"])
+    assert not Path("control").exists()
 
 
 def test_the_last_tenth_weighs_each_episode_alike():
