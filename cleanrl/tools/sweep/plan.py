@@ -228,7 +228,7 @@ def make_plan(options: argparse.Namespace) -> Plan:
                 raise BadInput(f"the sweep sets each run's --{name}; leave it out, and use {SET_BY_SWEEP[name]}")
             variant = Variant(launcher, script, flags | point)
             variants[variant.folder] = variant
-            pairs += [(variant, env_id) for env_id in env_ids or [None]]
+            pairs += [(variant, env_id) for env_id in env_ids] or [(variant, None)]
 
     if len(pairs) * options.num_seeds > MOST_RUNS:
         raise BadInput(f"this makes {len(pairs) * options.num_seeds:,} runs; split it into sweeps of {MOST_RUNS:,}")
