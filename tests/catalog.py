@@ -20,6 +20,7 @@ from cleanrl.tools.check import tasks
 from cleanrl.tools.check.trials import TaskForm, as_flags, quick_settings, task_form
 from cleanrl.tools.run_folder import open_run
 from cleanrl.tools.scripts import bundled_scripts
+from scratch_folder import refusal_of
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
@@ -249,6 +250,11 @@ def tags_of(run):
 def contents(folder):
     """Every file's bytes, to show that nothing was changed."""
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def refusal(script, capsys, *words, **settings):
+    """The line that the script refuses with."""
+    return refusal_of(script.module.main, [*script.flags(**settings), *words], capsys)
 
 
 def spy_on(monkeypatch, owner, name):

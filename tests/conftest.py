@@ -1,6 +1,7 @@
 """Settings that hold for every test, and for every process that a test starts."""
 
 import os
+import sys
 
 import pytest
 
@@ -28,6 +29,19 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
 def without_waiting_for_the_disk(monkeypatch):
     """Only a power cut would show the difference. Processes that a test starts still wait."""
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+
+
+@pytest.fixture
+def own_import_path(monkeypatch):
+    """Loading a script adds its folder to the path."""
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+
+
+@pytest.fixture
+def seed_torch():
+    import torch  # many tests do without it
+
+    torch.manual_seed(0)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -17,6 +17,7 @@ from gymnasium import spaces
 from cleanrl.tools import cli
 from cleanrl.tools.scripts import bundled_scripts, load_script
 from envpool_tasks import procgen_loads
+from scratch_folder import edit, refusal_of
 
 SCRIPTS = {path.stem: path for path in bundled_scripts()}
 GAME_SCRIPTS = [name for name in SCRIPTS if re.search("atari|envpool|procgen|pettingzoo", name)]
@@ -110,20 +111,8 @@ def cases(names, quick):
     return [pytest.param(name, marks=[] if name in quick else [pytest.mark.slow]) for name in names]
 
 
-def edit(path, edits):
-    text = path.read_text()
-    for old, new in edits.items():
-        assert old in text
-        text = text.replace(old, new, 1)
-    path.write_text(text)
-
-
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def files_here():
-    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
 
 
 def export(*flags):
@@ -153,10 +142,4 @@ def final_returns(run):
 
 
 def refusal(capsys, *words):
-    """The one line with which a command refuses, having changed nothing."""
-    before = files_here()
-    capsys.readouterr()
-    assert cli.main([os.fspath(word) for word in words]) == 2
-    (line,) = capsys.readouterr().err.splitlines()
-    assert files_here() == before
-    return line
+    return refusal_of(cli.main, [os.fspath(word) for word in words], capsys)

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 from cleanrl.tools.cli import main
+from scratch_folder import refusal_of
 
 RETURN = "charts/episodic_return"
 
@@ -47,11 +48,4 @@ def column(rows, name):
 
 
 def refusal(capsys, *words):
-    """The one line with which the command exits 2, having changed nothing."""
-    capsys.readouterr()
-    before = {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
-    assert main(["plot", *words]) == 2
-    assert {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")} == before
-    printed = capsys.readouterr()
-    assert not printed.out and printed.err.count("\n") == 1
-    return printed.err
+    return refusal_of(main, ["plot", *words], capsys, is_silent=True)

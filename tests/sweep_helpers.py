@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 from cleanrl.tools.cli import main
+from scratch_folder import refusal_of
 
 REPOSITORY = Path(__file__).parents[1]
 STAND_IN = Path(__file__).with_name("sweep_stand_in.py")
@@ -90,12 +91,7 @@ def is_alive(pid):
 
 
 def assert_refused(capsys, words, complaint):
-    capsys.readouterr()
-    before, names = snapshot(), set(Path().rglob("*"))
-    assert main(words) == 2
-    (line,) = capsys.readouterr().err.splitlines()
-    assert complaint in line
-    assert (snapshot(), set(Path().rglob("*"))) == (before, names)
+    assert complaint in refusal_of(main, words, capsys)
 
 
 def put_on_path(monkeypatch, name, text):

@@ -13,10 +13,10 @@ from stable_baselines3.common.atari_wrappers import AtariWrapper
 from torch.testing import assert_close
 
 from arcade import ARCADE, ATARI_SCRIPTS, every_atari_script, game_flags
-from catalog import BY_NAME, case, logged, result, scripts_where, spy_on
+from catalog import BY_NAME, case, logged, refusal, result, scripts_where, spy_on
 from cleanrl import ppo_atari, ppo_atari_lstm
 from cleanrl.ppo_atari import Args, finished_episodes, load_atari, make_envs
-from test_resume import assert_same_run
+from same_runs import assert_same_run
 
 PPO = BY_NAME["ppo_atari"]
 NOOP, FIRE, RIGHT = 0, 1, 2
@@ -275,13 +275,6 @@ def test_a_game_that_follows_a_real_game_over_is_replayed_exactly():
 # ---- Bad input -------------------------------------------------------------------------------------------------------
 
 
-def refusal(script, capsys, flags):
-    assert script.main(**flags) == 2
-    assert not list(Path().iterdir())
-    (line,) = capsys.readouterr().err.splitlines()
-    return line
-
-
 @pytest.mark.parametrize(
     ("name", "module", "package"),
     [
@@ -294,7 +287,7 @@ def test_a_missing_package_is_named(name, module, package, monkeypatch, capsys):
     script = BY_NAME[name]
     assert script.form.pixels  # worked out, and cached, while the package is still there
     monkeypatch.setitem(sys.modules, module, None)
-    assert refusal(script, capsys, game_flags(script)).endswith(f"pip install {package}")
+    assert refusal(script, capsys, **game_flags(script)).endswith(f"pip install {package}")
 
 
 @pytest.mark.parametrize(
@@ -307,4 +300,4 @@ def test_a_missing_package_is_named(name, module, package, monkeypatch, capsys):
     ],
 )
 def test_a_game_that_cannot_be_played_is_refused(env_id, env_kwargs, words, capsys):
-    assert words in refusal(PPO, capsys, game_flags(PPO, env_id, env_kwargs))
+    assert words in refusal(PPO, capsys, **game_flags(PPO, env_id, env_kwargs))

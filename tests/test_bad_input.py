@@ -14,25 +14,15 @@ import probes
 from catalog import (
     BY_NAME,
     SCRIPTS,
-    contents,
     every_script,
     every_script_but_quickly,
     one_of_each_loop,
     one_script,
+    refusal,
     scripts_where,
     scripts_with,
     vectors_and,
 )
-
-
-def refusal(script, capsys, *words, **settings):
-    """The line that the script refuses with."""
-    before = contents("."), sorted(os.listdir())
-    capsys.readouterr()
-    assert script.module.main([*script.flags(**settings), *words]) == 2
-    (line,) = capsys.readouterr().err.splitlines()
-    assert (contents("."), sorted(os.listdir())) == before
-    return line
 
 
 @one_script
@@ -116,12 +106,13 @@ def test_no_count_or_rate_may_be_negative(script, capsys):
     ("name", "words", "expected"),
     [
         ("c51", "--v-min 5 --v-max 5", "--v-min 5 is not below --v-max 5"),
+        ("c51", "--v-min 1 --v-max -1", "--v-min 1 is not below --v-max -1"),
         ("c51", "--n-atoms 1", "--n-atoms 1"),
         ("tqc_continuous_action", "--top-quantiles-to-drop 25", "leaves none of --n-quantiles"),
         ("ppo_lstm", "--sequence-length 5", "--sequence-length 5 must divide --num-steps 32"),
         ("ppo_lstm", "--sequence-length 32 --num-minibatches 5", "exceeds a rollout's 4 sequences"),
         ("c51_atari", "--v-min 5 --v-max 5", "--v-min 5 is not below --v-max 5"),
-        ("dqn_atari", "--buffer-size 5", "--buffer-size 5 is too small; raise it to 24"),
+        ("dqn_atari", "--buffer-size 23", "--buffer-size 23 is too small; raise it to 24"),
         ("ppo_atari_lstm", "--sequence-length 5", "--sequence-length 5 must divide --num-steps 32"),
         ("pqn_atari_envpool_lstm", "--sequence-length 32 --num-minibatches 5", "exceeds a rollout's 4 sequences"),
         ("sac_her", "--goal-strategy past", "'future', 'final' or 'episode'"),

@@ -15,6 +15,8 @@ from cleanrl import ppo_composite as composite
 from cleanrl.tools.check.trials import first_difference
 from composite_tasks import ANSWERS, Masked, WatchedTaxi
 
+pytestmark = pytest.mark.usefixtures("seed_torch")
+
 COMPOSITE = BY_NAME["ppo_composite"]
 QUESTIONS, PICTURE, MASKED, WORKSHOP, TAXI = [
     f"composite_tasks:{name}-v0" for name in ["Questions", "Picture", "Masked", "Workshop", "WatchedTaxi"]
@@ -22,11 +24,6 @@ QUESTIONS, PICTURE, MASKED, WORKSHOP, TAXI = [
 # The numbers of the mixed action are: tool, two floats, two grips, two gears. The mask has a part for each choice.
 CHOICES, FLOATS = [0, 3, 4, 5, 6], [1, 2]
 MASKS = [[1, 0, 1], [1, 1], [0, 1], [1, 1], [1, 1, 0, 1]]
-
-
-@pytest.fixture(autouse=True)
-def seed_torch():
-    torch.manual_seed(0)
 
 
 def new_agent(env_id, **env_kwargs):

@@ -15,7 +15,9 @@ from cleanrl import crossq_continuous_action as crossq
 from cleanrl import ddpg_continuous_action as ddpg
 from cleanrl import td3_continuous_action as td3
 from cleanrl import tqc_continuous_action as tqc
-from test_mathematics import column, seeded
+from worked_numbers import column, output_always, seeded
+
+pytestmark = pytest.mark.usefixtures("seed_torch")
 
 TASK = "Pendulum-v1"
 SHORT = {"num_envs": 1, "learning_starts": 6, "total_timesteps": 18, "batch_size": 8}  # 12 updates
@@ -23,11 +25,6 @@ SHORT = {"num_envs": 1, "learning_starts": 6, "total_timesteps": 18, "batch_size
 deterministic_scripts = pytest.mark.parametrize(
     ("script", "algorithm"), [(ddpg, "ddpg"), (td3, "td3")], ids=["ddpg", "td3"]
 )
-
-
-@pytest.fixture(autouse=True)
-def seed_torch():
-    torch.manual_seed(0)
 
 
 def build(script, **flags):
@@ -50,10 +47,9 @@ def two_steps():
     return random_batch(2)._replace(rewards=torch.ones(2), terminated=tensor([False, True]))
 
 
-def output_always(networks, outputs):
+def outputs_always(networks, outputs):
     for network, output in zip(networks, outputs, strict=True):
-        network[-1].weight.data.zero_()
-        network[-1].bias.data.copy_(tensor(output))
+        output_always(network, output)
 
 
 def moved(module, before):
@@ -69,7 +65,7 @@ def snapshot(module):
 
 def test_ddpgs_target_comes_from_the_target_critic():
     agent, _ = build(ddpg)
-    output_always([agent.critic.network, agent.target_critic.network], [2.0, 8.0])
+    outputs_always([agent.critic.network, agent.target_critic.network], [2.0, 8.0])
     metrics = ddpg.ddpg_critic_update(agent, ddpg.Adam(agent.critic.parameters(), 0.1), two_steps(), 0.5)
     assert metrics["losses/qf1_loss"].item() == ((5 - 2) ** 2 + (1 - 2) ** 2) / 2
 
@@ -86,8 +82,8 @@ def test_ddpgs_actor_climbs_to_the_peak_of_the_critic():
 @pytest.mark.parametrize("target_values", [[8.0, 20.0], [20.0, 8.0]])
 def test_td3s_critics_share_a_target_from_the_lower_target_critic(target_values):
     agent, args = build(td3, gamma=0.5)
-    output_always(agent.critics.networks, [2.0, 1.0])
-    output_always(agent.target_critics.networks, target_values)
+    outputs_always(agent.critics.networks, [2.0, 1.0])
+    outputs_always(agent.target_critics.networks, target_values)
     optimizer = td3.Adam(agent.critics.parameters(), 0.1)
     metrics = td3.td3_critic_update(agent, optimizer, two_steps(), torch.randn(2, 1), args)
     assert [metrics[f"losses/qf{number}_loss"].item() for number in (1, 2)] == [(9 + 1) / 2, (16 + 0) / 2]
@@ -188,8 +184,8 @@ def test_the_loss_is_least_at_the_quantiles_of_the_targets():
 
 def test_tqc_truncates_its_target_but_not_what_the_actor_climbs(monkeypatch):
     agent, args = build(tqc, n_critics=2, n_quantiles=2, top_quantiles_to_drop=1, critic_width=8, gamma=0.5)
-    output_always(agent.target_critics.networks, [[9.0, 7], [4.0, 2]])
-    output_always(agent.critics.networks, [[1.0, 2], [3.0, 10]])
+    outputs_always(agent.target_critics.networks, [[9.0, 7], [4.0, 2]])
+    outputs_always(agent.critics.networks, [[1.0, 2], [3.0, 10]])
     agent.sample = lambda obs, noise: (agent.actor(obs)[:, :1], torch.full([2], -4.0))
     temperature, batch = tqc.Temperature(0.5), two_steps()
     metrics = tqc.tqc_actor_update(agent, temperature, tqc.Adam(agent.actor.parameters(), 0.1), None, batch.obs, None)
@@ -199,12 +195,6 @@ def test_tqc_truncates_its_target_but_not_what_the_actor_climbs(monkeypatch):
     tqc.tqc_critic_update(agent, temperature, tqc.Adam(agent.critics.parameters(), 0.1), batch, None, args)
     ((_, targets),) = losses
     assert_close(targets, tensor([[1 + (2 + 2) / 2, 1 + (4 + 2) / 2], [1, 1]]))
-
-
-def test_dropping_every_quantile_is_refused(capsys, tmp_path):
-    assert BY_NAME["tqc_continuous_action"].main(TASK, n_quantiles=3, top_quantiles_to_drop=3) == 2
-    assert "--top-quantiles-to-drop 3" in capsys.readouterr().err
-    assert not list(tmp_path.iterdir())
 
 
 # ---- CrossQ ----------------------------------------------------------------------------------------------------------

@@ -12,20 +12,13 @@ from torch.testing import assert_close
 from arcade import game_flags, make_agent
 from catalog import BY_NAME, checkpoint, logged, spy_on
 from cleanrl import sac_atari as sac
+from worked_numbers import output_always
+
+pytestmark = pytest.mark.usefixtures("seed_torch")
 
 SAC = BY_NAME["sac_atari"]
 POLICY = tensor([0.5, 0.25, 0.25])
 ENTROPY = 1.5 * math.log(2)  # 0.946 of a uniform policy's
-
-
-@pytest.fixture(autouse=True)
-def seed_torch():
-    torch.manual_seed(0)
-
-
-def output_always(network, outputs):
-    network[-1].weight.data.zero_()
-    network[-1].bias.data.copy_(torch.as_tensor(outputs))
 
 
 def update_once(**settings):

@@ -24,7 +24,6 @@ from enjoy_runs import (
     Toy,
     bundled,
     cases,
-    files_here,
     final_returns,
     refusal,
     register,
@@ -32,6 +31,8 @@ from enjoy_runs import (
     train,
     train_briefly,
 )
+from scratch_folder import files_here
+from videos import read_mp4
 
 
 @pytest.fixture
@@ -54,13 +55,6 @@ def display(monkeypatch):
         finally:
             pygame.quit()
             server.terminate()
-
-
-def read_mp4(path):
-    reader = imageio_ffmpeg.read_frames(str(Path(path).absolute()))
-    header = next(reader)
-    frames = [np.frombuffer(frame, np.uint8).reshape(*header["size"][::-1], 3) for frame in reader]
-    return np.array(frames), header["fps"]
 
 
 def test_with_no_display_it_prints_the_returns_and_writes_nothing(run, capsys):

@@ -15,14 +15,12 @@ import torch
 from cleanrl.tools import cli, trust
 from cleanrl.tools.agents import load_run
 from cleanrl.tools.errors import BadInput
-from enjoy_runs import SCRIPTS, Toy, edit, edit_json, files_here, manual_example, refusal, register, train
+from enjoy_runs import SCRIPTS, Toy, edit_json, manual_example, refusal, register, train
+from scratch_folder import edit, files_here
+
+pytestmark = pytest.mark.usefixtures("own_import_path")
 
 LEAVES_A_MARK = "\nopen('mark', 'w').close()\n"
-
-
-@pytest.fixture(autouse=True)
-def own_import_path(monkeypatch):
-    monkeypatch.setattr(sys, "path", sys.path.copy())
 
 
 @pytest.fixture

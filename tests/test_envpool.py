@@ -11,12 +11,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from catalog import BY_NAME, case, checkpoint, logged, result, spy_on
+from catalog import BY_NAME, case, checkpoint, logged, refusal, result, spy_on
 from cleanrl import ppo_atari_envpool, pqn_atari_envpool_lstm
 from cleanrl.ppo_atari_envpool import Args, evaluate, finished_episodes, make_envs, true_next_obs
 from cleanrl.tools.run_folder import open_run
 from envpool_tasks import NumberedSteps, Pressing, needs_procgen
-from test_bad_input import refusal
 
 PPO, LSTM = BY_NAME["ppo_atari_envpool"], BY_NAME["pqn_atari_envpool_lstm"]
 ATARI_SCRIPTS = ["ppo_atari_envpool", "pqn_atari_envpool", "pqn_atari_envpool_lstm", "ppo_rnd_envpool"]

@@ -11,16 +11,14 @@ import torch
 from gymnasium import spaces
 
 from cleanrl.tools.agents import load_run
-from enjoy_runs import EXPORT, Toy, edit, export, refusal, register, train
+from enjoy_runs import EXPORT, Toy, export, refusal, register, train
+from scratch_folder import edit
+
+pytestmark = pytest.mark.usefixtures("own_import_path")
 
 FORWARD = "return self.actor(obs).argmax(-1) + self.first_action"
 ACT = "return on_arrays(self)(obs), state"
 WRAPPERS = "return FlatObservations(env)"
-
-
-@pytest.fixture(autouse=True)
-def own_import_path(monkeypatch):
-    monkeypatch.setattr(sys, "path", sys.path.copy())
 
 
 def exported(*flags):

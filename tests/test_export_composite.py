@@ -1,7 +1,6 @@
 """`cleanrl export` on ppo_composite.py: images, nested actions, and masks from each of their sources."""
 
 import copy
-import sys
 from contextlib import closing
 
 import gymnasium as gym
@@ -13,13 +12,14 @@ from gymnasium import spaces
 from cleanrl.tools.agents import load_run
 from enjoy_runs import EXPORT, Toy, export, manual_example, refusal, register, train
 
+pytestmark = pytest.mark.usefixtures("own_import_path")
+
 WRAPPERS = "WithActionMask(FlatActions(load_env(args)))"
 VECTOR = spaces.Box(-1, 1, (3,))
 
 
 @pytest.fixture(autouse=True)
-def own_import_path_and_a_short_check(monkeypatch):
-    monkeypatch.setattr(sys, "path", sys.path.copy())
+def short_check(monkeypatch):
     monkeypatch.setattr("cleanrl.tools.export.command.CHECKED_STEPS", 40)  # four of the toy's episodes
 
 

@@ -1,22 +1,18 @@
 """`cleanrl export` on agents with a memory: ppo_lstm.py, and edited copies that keep or break its convention."""
 
-import sys
-
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 
 from cleanrl.tools.agents import load_run
-from enjoy_runs import EXPORT, Toy, edit, export, manual_example, refusal, register, train
+from enjoy_runs import EXPORT, Toy, export, manual_example, refusal, register, train
+from scratch_folder import edit
+
+pytestmark = pytest.mark.usefixtures("own_import_path")
 
 FIRST_STATE = "inputs.new_zeros(len(obs), self.state_size) if state is None else state"
 ACT_RETURNS = "return actions.cpu().numpy(), next_state"
-
-
-@pytest.fixture(autouse=True)
-def own_import_path(monkeypatch):
-    monkeypatch.setattr(sys, "path", sys.path.copy())
 
 
 def test_the_file_carries_the_agents_state_and_the_manuals_loop_plays_it(capsys):

@@ -9,19 +9,18 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from arcade import every_replay_script, game_flags
-from catalog import BY_NAME, checkpoint, spy_on
+from catalog import BY_NAME, checkpoint, refusal, spy_on
 from cleanrl import dqn_atari, rainbow_atari
 from cleanrl.dqn_atari import Args, FrameBuffer
 from frame_histories import GOES_ON, TERMINATED, History, as_numbers, depths, rows, scenarios, spare_slots
-from test_mathematics import seeded
+from worked_numbers import output_always, quickly
 
 DQN = BY_NAME["dqn_atari"]
-quickly = settings(seeded, max_examples=30)
 both_buffers = pytest.mark.parametrize(
     "kinds", [(FrameBuffer, Args), (rainbow_atari.PrioritizedFrameBuffer, rainbow_atari.Args)], ids=["even", "priority"]
 )
@@ -163,9 +162,8 @@ def test_a_step_of_atari_takes_under_8_kib_and_a_checkpoint_copies_no_frames(kin
 def test_dqn_learns_the_target_networks_best_value_unless_the_life_has_ended():
     args = Args(env_id="arcade:Arcade-v0")
     agent = dqn_atari.Agent(args, dqn_atari.make_envs(args))
-    for network, values in [(agent.q_network, [3.0, 2, 1]), (agent.target_network, [0.0, 2, 4])]:
-        network[-1].weight.data.zero_()
-        network[-1].bias.data.copy_(torch.tensor(values))
+    output_always(agent.q_network, [3.0, 2, 1])
+    output_always(agent.target_network, [0.0, 2, 4])
     obs = torch.zeros(2, 4, 36, 36, dtype=torch.uint8)
     batch = dqn_atari.Transitions(obs, torch.tensor([1, 0]), torch.ones(2), obs, torch.tensor([False, True]))
     metrics = dqn_atari.dqn_update(agent, dqn_atari.Adam(agent.q_network.parameters(), 0.1), batch, 0.5)
@@ -180,13 +178,6 @@ def test_dqn_learns_the_target_networks_best_value_unless_the_life_has_ended():
 MILLION = {"buffer_size": 10**6, "total_timesteps": 10**6}
 
 
-def refusal(script, capsys, **settings):
-    assert script.main(**game_flags(script, **settings)) == 2
-    assert not list(Path().iterdir())
-    (line,) = capsys.readouterr().err.splitlines()
-    return line
-
-
 def pretend(monkeypatch, memory, disk):
     """Leave this many bytes of memory to the buffer, and this many free on the disk."""
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=memory + 10**8))
@@ -197,26 +188,26 @@ def pretend(monkeypatch, memory, disk):
 @every_replay_script
 def test_a_buffer_too_big_for_the_memory(script, capsys, monkeypatch):
     pretend(monkeypatch, memory=10**9, disk=10**12)
-    line = refusal(script, capsys, **MILLION)
+    line = refusal(script, capsys, **game_flags(script, **MILLION))
     assert "--buffer-size 1000000 needs 1.3 GB of memory and 1 GB are left; lower it" in line
 
 
 @every_replay_script
 def test_a_buffer_too_big_for_the_disk_to_hold_two_checkpoints(script, capsys, monkeypatch):
     pretend(monkeypatch, memory=10**12, disk=2 * 10**9)
-    line = refusal(script, capsys, **MILLION)
+    line = refusal(script, capsys, **game_flags(script, **MILLION))
     assert "--buffer-size 1000000 needs 1.3 GB on disk, twice over, and 2 GB are free" in line
 
 
 def test_the_memory_that_slurm_allows_counts(capsys, monkeypatch):
     pretend(monkeypatch, memory=10**12, disk=10**12)
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "1000")
-    assert "0.949 GB are left" in refusal(DQN, capsys, **MILLION)
+    assert "0.949 GB are left" in refusal(DQN, capsys, **game_flags(DQN, **MILLION))
 
 
 @pytest.mark.parametrize("total_timesteps", [48, 10**15])
 def test_a_buffer_too_big_for_any_machine(total_timesteps, capsys):
-    line = refusal(DQN, capsys, buffer_size=10**15, total_timesteps=total_timesteps)
+    line = refusal(DQN, capsys, **game_flags(DQN, buffer_size=10**15, total_timesteps=total_timesteps))
     assert f"--buffer-size {10**15}" in line
     assert "memory" in line
 
@@ -230,7 +221,3 @@ def test_a_runs_own_checkpoint_counts_as_room_for_the_next(monkeypatch):
     DQN.train(**game_flags(DQN))
     pretend(monkeypatch, memory=10**9, disk=10**5)
     DQN.train(**game_flags(DQN, total_timesteps=64, resume=True))
-
-
-def test_a_buffer_too_small_for_the_stacks_in_play(capsys):
-    assert "--buffer-size 23 is too small; raise it to 24" in refusal(DQN, capsys, buffer_size=23)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn, tensor
 from torch.distributions import Categorical, Normal, TanhTransform, TransformedDistribution
@@ -14,17 +14,9 @@ from torch.testing import assert_close
 from cleanrl import dqn, ppo
 from cleanrl import ppo_continuous_action as continuous_ppo
 from cleanrl import sac_continuous_action as sac
+from worked_numbers import column, seeded
 
-seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
-
-
-@pytest.fixture(autouse=True)
-def seed_torch():
-    torch.manual_seed(0)
-
-
-def column(*values):
-    return tensor(values).unsqueeze(1)
+pytestmark = pytest.mark.usefixtures("seed_torch")
 
 
 @pytest.mark.parametrize(

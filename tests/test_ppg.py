@@ -10,13 +10,12 @@ import torch
 from torch import nn, tensor
 from torch.testing import assert_close
 
-from catalog import BY_NAME, checkpoint, logged, spy_on
+from catalog import BY_NAME, checkpoint, logged, refusal, spy_on
 from cleanrl import ppg_procgen
 from cleanrl.ppg_procgen import Adam, Agent, Args, Batch, auxiliary_gradient, policy_phase_update
 from cleanrl.tools.check.tasks import Walk, env_id
 from cleanrl.tools.check.trials import first_difference
 from cleanrl.tools.run_folder import open_run
-from test_bad_input import refusal
 
 PPG = BY_NAME["ppg_procgen"]
 # A rollout is 8 steps and one minibatch. A phase is two rollouts, which make two auxiliary minibatches.

@@ -9,11 +9,10 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from catalog import BY_NAME, checkpoint
+from catalog import BY_NAME, checkpoint, refusal
 from cleanrl.ppo_procgen import Args, ImpalaCNN, ResidualBlock, evaluate, finished_episodes, make_envs, true_next_obs
 from cleanrl.tools.run_folder import open_run
 from envpool_tasks import Pressing, needs_procgen
-from test_bad_input import refusal
 
 PPO = BY_NAME["ppo_procgen"]
 GAMES = ["bigfish", "bossfight", "caveflyer", "chaser", "climber", "coinrun", "dodgeball", "fruitbot"]

@@ -11,25 +11,17 @@ from torch.testing import assert_close
 
 from catalog import BY_NAME, spy_on
 from cleanrl import c51, dqn, ppo, pqn
-from test_mathematics import column, seeded
+from worked_numbers import column, output_always, seeded
+
+pytestmark = pytest.mark.usefixtures("seed_torch")
 
 ATOMS = tensor([0.0, 1, 2, 3])
 # A rollout of one environment, as (reward, next value, terminated, truncated).
 rollouts = st.lists(st.tuples(st.floats(-5, 5), st.floats(-5, 5), st.booleans(), st.booleans()), min_size=1, max_size=9)
 
 
-@pytest.fixture(autouse=True)
-def seed_torch():
-    torch.manual_seed(0)
-
-
 def columns(steps):
     return [column(*entries) for entries in zip(*steps, strict=True)]
-
-
-def output_always(network, outputs):
-    network[-1].weight.data.zero_()
-    network[-1].bias.data.copy_(outputs.flatten())
 
 
 # ---- C51 -------------------------------------------------------------------------------------------------------------
@@ -102,16 +94,6 @@ def test_the_mean_of_c51s_target_is_dqns_target(monkeypatch):
     means = c51.project_distribution(*projections[0]) @ agent.support.atoms
     next_values = agent.support(agent.target_network(next_obs)).amax(-1)
     assert_close(means, dqn.td_target(batch.rewards, next_values, batch.terminated, 0.9), atol=1e-3, rtol=0)
-
-
-@pytest.mark.parametrize(
-    ("settings", "words"),
-    [({"v_min": 5, "v_max": 5}, "--v-min 5"), ({"v_min": 1, "v_max": -1}, "--v-max -1"), ({"n_atoms": 1}, "--n-atoms")],
-)
-def test_a_support_without_width_is_refused(settings, words, capsys, tmp_path):
-    assert BY_NAME["c51"].main("CartPole-v1", **settings) == 2
-    assert words in capsys.readouterr().err
-    assert not list(tmp_path.iterdir())
 
 
 # ---- PQN -------------------------------------------------------------------------------------------------------------

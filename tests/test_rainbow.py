@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn, tensor
 from torch.testing import assert_close
@@ -14,17 +14,13 @@ from arcade import game_flags, make_agent
 from catalog import BY_NAME, checkpoint, logged, spy_on
 from cleanrl import rainbow_atari as rainbow
 from frame_histories import BOTH, GOES_ON, TERMINATED, TRUNCATED, History, depths, rows, scenarios, spare_slots
-from test_mathematics import seeded
+from worked_numbers import quickly
+
+pytestmark = pytest.mark.usefixtures("seed_torch")
 
 RAINBOW = BY_NAME["rainbow_atari"]
 # Distributions on the atoms 0, 1, 2 and 3, with means of 2, 1.5 and 0.6.
 HIGH, FLAT, LOW = tensor([[0.1, 0.2, 0.3, 0.4], [0.25, 0.25, 0.25, 0.25], [0.7, 0.1, 0.1, 0.1]])
-quickly = settings(seeded, max_examples=30)
-
-
-@pytest.fixture(autouse=True)
-def seed_torch():
-    torch.manual_seed(0)
 
 
 @pytest.fixture

@@ -156,16 +156,3 @@ def test_a_task_that_needs_memory_is_solved_with_it_and_not_without():
     settings = {"total_timesteps": 1536, "num_minibatches": 1, "eval_episodes": 4}
     assert result(LSTM.train(Recall, sequence_length=8, **settings))["eval_returns"] == [1, 1, 1, 1]
     assert sorted(result(BY_NAME["ppo"].train(Recall, run_dir="ppo", **settings))["eval_returns"]) == [0, 0, 1, 1]
-
-
-@pytest.mark.parametrize(
-    ("settings", "complaint"),
-    [
-        ({"sequence_length": 5}, "--sequence-length 5 must divide --num-steps 32"),
-        ({"sequence_length": 16, "num_minibatches": 9}, "--num-minibatches 9 exceeds a rollout's 8 sequences"),
-    ],
-)
-def test_sequences_must_fit_the_rollout(settings, complaint, capsys, tmp_path):
-    assert LSTM.main(num_envs=4, num_steps=32, **settings) == 2
-    assert complaint in capsys.readouterr().err
-    assert not (tmp_path / "run").exists()

@@ -12,9 +12,6 @@ import time
 from pathlib import Path
 
 import pytest
-import torch
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from torch.testing import assert_close
 
 import probes
 from catalog import (
@@ -29,29 +26,11 @@ from catalog import (
     result,
     vectors_and,
 )
-from cleanrl.tools.check.trials import first_difference
 from cleanrl.tools.run_folder import open_run
 from cleanrl.tools.scripts import load_script
+from same_runs import assert_same_pieces, assert_same_run
 
 DOOMED = "probes:Doomed-v0"
-
-
-def assert_same_pieces(one, other):
-    one, other = dict(one), dict(other)
-    # The team's state holds text, which assert_close refuses.
-    teams = [json.dumps(pieces.pop("team", None), default=torch.Tensor.tolist) for pieces in (one, other)]
-    assert teams[0] == teams[1]
-    assert_close(one, other, rtol=0, atol=0)
-
-
-def assert_same_run(one, other):
-    assert first_difference(one, other) is None
-    assert_same_pieces(checkpoint(one)["pieces"], checkpoint(other)["pieces"])
-    assert result(one) | {"wall_seconds": 0} == result(other) | {"wall_seconds": 0}
-    if (one / "best.pt").exists():
-        assert_close(torch.load(one / "best.pt"), torch.load(other / "best.pt"), rtol=0, atol=0)
-    events = EventAccumulator(str(other), size_guidance={"scalars": 0}).Reload().Scalars("charts/episodic_return")
-    assert [event.value for event in events] == pytest.approx(logged(one, "charts/episodic_return"))
 
 
 def kill(script, flags, number, step):

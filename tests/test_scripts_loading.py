@@ -11,12 +11,9 @@ import pytest
 from cleanrl.tools.errors import BadInput
 from cleanrl.tools.scripts import bundled_scripts, load_script
 
+pytestmark = pytest.mark.usefixtures("own_import_path")
+
 PUBLIC_NAMES = "Args = make_envs = Agent = evaluate = None\n"
-
-
-@pytest.fixture(autouse=True)
-def own_import_path(monkeypatch):
-    monkeypatch.setattr(sys, "path", sys.path.copy())
 
 
 def test_bundled_scripts_are_the_algorithms_and_nothing_else():

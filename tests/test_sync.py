@@ -10,6 +10,7 @@ from catalog import BY_NAME, SCRIPTS, Script, contents, every_script
 from cleanrl.tools.cli import main
 from cleanrl.tools.scripts import load_script
 from cleanrl.tools.sync import read_script, shared_definitions
+from scratch_folder import edit
 
 COPIED = [BY_NAME[name] for name in ["ppo", "ppo_continuous_action", "dqn", "sac_continuous_action"]]
 
@@ -39,16 +40,10 @@ def copies():
         shutil.copy(script.path, ".")
 
 
-def edit(name, old, new):
-    text = Path(name).read_text()
-    assert old in text
-    Path(name).write_text(text.replace(old, new, 1))
-
-
 def test_changes_reach_the_scripts_that_share_them(copies, capsys):
-    edit("ppo.py", "Generalised advantage", "Generalized advantage")
-    edit("ppo.py", "Finished at step", "Done at step")
-    edit("ppo.py", "Algorithm 1 of the paper", "My own loop")
+    edit("ppo.py", {"Generalised advantage": "Generalized advantage"})
+    edit("ppo.py", {"Finished at step": "Done at step"})
+    edit("ppo.py", {"Algorithm 1 of the paper": "My own loop"})
     before = contents(".")
     assert main(["sync", "--check", "ppo.py"]) == 1
     assert "ppo_continuous_action.py: differs in the bookkeeping, gae" in capsys.readouterr().out
@@ -64,9 +59,9 @@ def test_changes_reach_the_scripts_that_share_them(copies, capsys):
 
 def test_decorators_imports_and_helpers_come_along(copies):
     helper = "def blend(a, b, tau):\n    a.copy_(mul(a, 1 - tau) + mul(b, tau))\n\n\n"
-    edit("dqn.py", "import math\n", "import math\nfrom operator import mul\n")
-    edit("dqn.py", "@torch.no_grad()\ndef move_towards", f"{helper}@torch.inference_mode()\ndef move_towards")
-    edit("dqn.py", "target_weight.lerp_(weight, tau)", "blend(target_weight, weight, tau)")
+    edit("dqn.py", {"import math\n": "import math\nfrom operator import mul\n"})
+    edit("dqn.py", {"@torch.no_grad()\ndef move_towards": f"{helper}@torch.inference_mode()\ndef move_towards"})
+    edit("dqn.py", {"target_weight.lerp_(weight, tau)": "blend(target_weight, weight, tau)"})
     assert main(["sync", "dqn.py"]) == 0
     text = Path("sac_continuous_action.py").read_text()
     assert f"\n\n{helper}@torch.inference_mode()\ndef move_towards" in text
@@ -75,16 +70,16 @@ def test_decorators_imports_and_helpers_come_along(copies):
 
 
 def test_a_new_constant_comes_along_and_one_that_a_script_has_stays(copies):
-    edit("dqn.py", "@torch.no_grad()\ndef move_towards", "HASTE = 2\n\n\n@torch.no_grad()\ndef move_towards")
-    edit("dqn.py", "lerp_(weight, tau)", "lerp_(weight, HASTE * tau * COMPILE_FROM_STEPS)")
+    edit("dqn.py", {"@torch.no_grad()\ndef move_towards": "HASTE = 2\n\n\n@torch.no_grad()\ndef move_towards"})
+    edit("dqn.py", {"lerp_(weight, tau)": "lerp_(weight, HASTE * tau * COMPILE_FROM_STEPS)"})
     assert main(["sync", "dqn.py"]) == 0
     synced, original = load_script("sac_continuous_action.py"), BY_NAME["sac_continuous_action"].module
     assert (synced.HASTE, synced.COMPILE_FROM_STEPS) == (2, original.COMPILE_FROM_STEPS)
 
 
 def test_a_local_variable_does_not_fetch_the_function_of_its_name(copies):
-    edit("ppo.py", "def train(", "def obs():\n    pass\n\n\ndef train(")
-    edit("ppo.py", "Finished at step", "Done at step")
+    edit("ppo.py", {"def train(": "def obs():\n    pass\n\n\ndef train("})
+    edit("ppo.py", {"Finished at step": "Done at step"})
     assert main(["sync", "ppo.py"]) == 0
     assert Path("dqn.py").read_text() == BY_NAME["dqn"].path.read_text().replace("Finished at step", "Done at step")
 
@@ -92,8 +87,8 @@ def test_a_local_variable_does_not_fetch_the_function_of_its_name(copies):
 @pytest.mark.parametrize("name", ["absent.py", "plain.py", "ppo.py"])
 def test_bad_input_changes_nothing(copies, name, capsys):
     Path("plain.py").write_text("x = 1\n")
-    edit("ppo.py", "Finished at step", "Done at step")
-    edit("sac_continuous_action.py", "def train(", "def train((")
+    edit("ppo.py", {"Finished at step": "Done at step"})
+    edit("sac_continuous_action.py", {"def train(": "def train(("})
     before = contents(".")
     assert main(["sync", name]) == 2
     assert len(capsys.readouterr().err.splitlines()) == 1

@@ -6,7 +6,6 @@ import shutil
 import struct
 from pathlib import Path
 
-import imageio_ffmpeg
 import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -15,12 +14,11 @@ from wandb.proto.wandb_internal_pb2 import Record
 import probes
 from catalog import every_script_but_quickly, logged, one_script, scripts_where
 from cleanrl.tools.run_folder import open_run
+from videos import read_mp4
 
 
 def frames_of(video):
-    reader = imageio_ffmpeg.read_frames(str(video))
-    width, height = next(reader)["size"]
-    return np.array([np.frombuffer(frame, np.uint8).reshape(height, width, 3) for frame in reader])
+    return read_mp4(video)[0]
 
 
 def wandb_records(folder):

@@ -4,11 +4,9 @@ import json
 import math
 import os
 import shlex
-import shutil
 import signal
 import subprocess
 import sys
-import time
 import tomllib
 from pathlib import Path
 
@@ -18,21 +16,20 @@ from optuna.trial import TrialState
 
 from cleanrl.tools import machine
 from cleanrl.tools.cli import main
+from scratch_folder import edit, refusal_of
+from sweep_helpers import copy_stand_in, wait_for
 
-STAND_IN = Path(__file__).with_name("sweep_stand_in.py")
 RATE = ["--param", "learning-rate", "log", "1e-5", "1"]
 SMALL = ["--num-seeds", "1", "--confirm-seeds", "1", "--workers", "1"]
 
 
 @pytest.fixture(autouse=True)
 def own_copy_of_the_script(in_a_scratch_folder):
-    shutil.copy(STAND_IN, "script.py")
+    copy_stand_in("script.py")
 
 
 def edit_script(old, new):
-    source = Path("script.py").read_text()
-    assert old in source
-    Path("script.py").write_text(source.replace(old, new))
+    edit("script.py", {old: new})
 
 
 def hold_runs_under(folder):
@@ -69,25 +66,8 @@ def best_config(folder="study"):
     return tomllib.loads(Path(folder, "best.toml").read_text())
 
 
-def snapshot():
-    return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*") if path.suffix != ".lock"}
-
-
 def refusal(capsys, *words, **options):
-    """The one line with which the command exits 2, having changed nothing."""
-    capsys.readouterr()
-    before = snapshot()
-    assert tune(*words, **options) == 2
-    assert snapshot() == before
-    (line,) = capsys.readouterr().err.splitlines()
-    return line
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
+    return refusal_of(main, words_for(*words, **options), capsys)
 
 
 @pytest.fixture
