@@ -185,11 +185,10 @@ PAGES = {path.relative_to(ROOT).as_posix(): path.read_text(encoding="utf-8") for
 
 
 @pytest.fixture
-def clone(monkeypatch):
+def clone(own_import_path):
     """Copies, so that no command can change the repository."""
     for folder in ["cleanrl", "benchmark"]:
         shutil.copytree(ROOT / folder, folder, ignore=shutil.ignore_patterns("__pycache__"))
-    monkeypatch.setattr(sys, "path", sys.path.copy())  # scripts add the working directory
     yield
     for path in Path().glob("*.py"):  # another page may define a module of the same name
         sys.modules.pop(path.stem, None)

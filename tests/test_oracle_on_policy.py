@@ -17,10 +17,7 @@ from cleanrl import ppo_continuous_action_sde as sde
 from composite_tasks import ANSWERS
 from oracle import pair_up, weights
 
-
-@pytest.fixture(autouse=True)
-def seed_torch():
-    torch.manual_seed(0)
+pytestmark = pytest.mark.usefixtures("seed_torch")
 
 
 def new_agent(script, **settings):

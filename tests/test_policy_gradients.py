@@ -20,10 +20,7 @@ from cleanrl import rpo_continuous_action as rpo
 RPO, SDE = BY_NAME["rpo_continuous_action"], BY_NAME["ppo_continuous_action_sde"]
 SIX_ACTIONS = ("probes:Shapes-v0", {"actions": "matrix"})  # with two random numbers for an observation
 
-
-@pytest.fixture(autouse=True)
-def seed_torch():
-    torch.manual_seed(0)
+pytestmark = pytest.mark.usefixtures("seed_torch")
 
 
 class Gradients:
