@@ -1,4 +1,4 @@
-"""Rebuild the table of scores in docs/results.md, and the README's figure, from benchmark/results/.
+"""Rebuild the tables of scores in docs/results.md, and the figures in docs/, from benchmark/results/.
 
 python benchmark/tabulate_results.py
 """
@@ -6,18 +6,37 @@ python benchmark/tabulate_results.py
 import json
 import re
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
+Summary = dict[str, Any]  # the contents of one file of results
 RESULTS = Path(__file__).with_name("results")
 PAGE = Path(__file__).parents[1] / "docs" / "results.md"
-HEADER = "| Script | Task | Steps | Other flags | Seeds | Evaluation | Training | Published |"
+COLORS = ["#0072b2", "#d55e00"]
+# The tables of scores, each with its tasks. Tuned configs have their own, and all else goes to "others".
+TASKS_OF_TABLE = {
+    "classic": ["CartPole-v1", "Acrobot-v1", "MountainCar-v0"],
+    "mujoco": ["HalfCheetah-v5", "Hopper-v5", "Walker2d-v5", "InvertedPendulum-v5"],
+    "pixels": ["Breakout-v5", "BreakoutNoFrameskip-v4", "coinrun", "starpilot", "simple_spread_v4"],
+}
 # The panels of the README's figure: for each, the kept results that it shows, with their labels.
 PANELS = [
     {"ppo-cartpole": "ppo", "dqn-cartpole": "dqn"},
     {"ppo-mountain-car-tuned": "ppo, tuned", "dqn-mountain-car-tuned": "dqn, tuned"},
     {"ppo-atari-breakout": "ppo_atari"},
 ]
+WALL_TIME_PANELS = [
+    {f"wall_time/{env_id}-ours": "OneFile RL", f"wall_time/{env_id}-sb3": "Stable-Baselines3"}
+    for env_id in ["CartPole-v1", "Hopper-v5"]
+]
+
+
+def load(name: str) -> Summary:
+    return json.loads((RESULTS / f"{name}.json").read_text(encoding="utf-8"))
+
+
+def task(summary: Summary) -> str:
+    return summary["env_id"].rpartition(":")[2]
 
 
 def last_tenth(points: list[list[float]], steps: int) -> float:
@@ -30,49 +49,100 @@ def score(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.1f}"
 
 
-def row(summary: dict[str, Any]) -> str:
+def mean_and_seeds(values: list[float]) -> str:
+    each = " / ".join(map(score, values))
+    return f"**{score(fmean(values))}**" + (f" ({each})" if len(values) > 1 else "")
+
+
+def training_cell(summary: Summary) -> str:
     runs, steps = summary["runs"], summary["steps"]
-    flags = re.sub(r"--total-timesteps \d+ ?", "", summary["flags"]).strip()
-    training = " / ".join(score(last_tenth(run["curves"]["charts/episodic_return"], steps)) for run in runs)
+    cell = mean_and_seeds([last_tenth(run["curves"]["charts/episodic_return"], steps) for run in runs])
     if "charts/success" in runs[0]["curves"]:
         shares = [last_tenth(run["curves"]["charts/success"], steps) for run in runs]
-        training += "; success " + " / ".join(f"{share:.0%}" for share in shares)
-    cells = [
-        f"`{summary['script']}`",
-        summary["env_id"].rpartition(":")[2],
-        f"{steps // 1000:,}k",
-        flags and f"`{flags}`",
-        " / ".join(str(run["seed"]) for run in runs),
-        " / ".join(score(fmean(run["eval_returns"])) for run in runs),
-        training,
-        summary["reference"],
-    ]
-    return f"| {' | '.join(cells)} |"
+        cell += "; success " + " / ".join(f"{share:.0%}" for share in shares)
+    return cell
 
 
-def with_fresh_table(page: str) -> str:
-    summaries = [json.loads(path.read_text()) for path in RESULTS.glob("*.json")]
-    summaries.sort(key=lambda summary: (summary["env_id"].rpartition(":")[2], summary["script"], summary["flags"]))
-    table = "\n".join([HEADER, "|---|---|--:|---|---|---|---|---|", *map(row, summaries)])
-    before, _, rest = page.partition(HEADER)
-    _, blank_line, after = rest.partition("\n\n")
-    return before + table + blank_line + after
+def script_cell(summary: Summary) -> str:
+    return f"{summary['peer']}, set as `{summary['script']}`" if summary.get("peer") else f"`{summary['script']}`"
 
 
-def draw_figure(path: Path) -> None:
+def score_row(summary: Summary) -> dict[str, str]:
+    flags = re.sub(r"--total-timesteps \d+ ?|--config \S+", "", summary["flags"]).strip()
+    return {
+        "Task": task(summary),
+        "Script": script_cell(summary) + (flags and f" `{flags}`"),
+        "Steps": f"{summary['steps'] // 1000:,}k",
+        "Seeds": ", ".join(str(run["seed"]) for run in summary["runs"]),
+        "Evaluation": mean_and_seeds([fmean(run["eval_returns"]) for run in summary["runs"]]),
+        "Training": training_cell(summary),
+        "Published": summary["reference"],
+    }
+
+
+def wall_time_row(summary: Summary, peer: Summary) -> dict[str, str]:
+    own_seconds, peer_seconds = (
+        [run["curves"]["return_by_seconds"][-1][0] for run in side["runs"]] for side in [summary, peer]
+    )
+    ratios = [theirs / own for own, theirs in zip(own_seconds, peer_seconds, strict=True)]
+    return {
+        "Task": task(summary),
+        "Script": script_cell(summary),
+        "Steps": f"{summary['steps'] // 1000:,}k",
+        "Seconds": " / ".join(f"{seconds:.0f}" for seconds in own_seconds),
+        "Times SB3": f"**{median(ratios):.1f}** ({min(ratios):.1f}-{max(ratios):.1f})" if summary is not peer else "1",
+        "Training": training_cell(summary),
+    }
+
+
+def table_of(summary: Summary) -> str:
+    if summary["flags"].startswith("--config"):
+        return "tuned"
+    return next((name for name, tasks in TASKS_OF_TABLE.items() if task(summary) in tasks), "others")
+
+
+def tables() -> dict[str, list[dict[str, str]]]:
+    """The rows of each table, by its name."""
+    summaries = [load(path.stem) for path in RESULTS.glob("*.json")]
+    summaries.sort(key=lambda kept: (task(kept), kept["script"], kept["steps"], kept["flags"], bool(kept.get("peer"))))
+    rows: dict[str, list[dict[str, str]]] = {}
+    for summary in summaries:
+        rows.setdefault(table_of(summary), []).append(score_row(summary))
+    for panel in WALL_TIME_PANELS:
+        ours, peer = map(load, panel)
+        rows.setdefault("wall-time", []).extend([wall_time_row(ours, peer), wall_time_row(peer, peer)])
+    return rows
+
+
+def markdown(rows: list[dict[str, str]]) -> str:
+    lines = [list(rows[0]), ["---"] * len(rows[0]), *(list(row.values()) for row in rows)]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+
+
+def with_fresh_tables(page: str) -> str:
+    """Each table follows a line `<!-- table: NAME -->`."""
+    for name, rows in tables().items():
+        before, marker, rest = page.partition(f"<!-- table: {name} -->\n\n")
+        if not marker:
+            raise SystemExit(f"{PAGE} has no place for the table {name}")
+        page = before + marker + markdown(rows) + re.sub(r"\A(\|.*\n)*", "", rest)
+    return page
+
+
+def draw_figure(path: Path, panels: list[dict[str, str]], curve: str, x_label: str) -> None:
     """Training returns, with a line for each seed."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
 
     figure = Figure(figsize=(9, 2.6), layout="constrained")
-    for axes, panel in zip(figure.subplots(1, len(PANELS)), PANELS, strict=True):
-        for color, (name, label) in zip(["#0072b2", "#d55e00"], panel.items(), strict=False):
-            summary = json.loads((RESULTS / f"{name}.json").read_text())
+    for axes, panel in zip(figure.subplots(1, len(panels)), panels, strict=True):
+        for color, (name, label) in zip(COLORS, panel.items(), strict=False):
+            summary = load(name)
             for run in summary["runs"]:
-                steps, _, means = zip(*run["curves"]["charts/episodic_return"], strict=True)
-                (line,) = axes.plot(steps, means, color=color, linewidth=1, alpha=0.8)
+                positions, _, means = zip(*run["curves"][curve], strict=True)
+                (line,) = axes.plot(positions, means, color=color, linewidth=1, alpha=0.8)
             line.set_label(label)
-        axes.set(title=summary["env_id"], xlabel="Environment steps")
+        axes.set(title=summary["env_id"], xlabel=x_label)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.spines[["top", "right"]].set_visible(False)
         axes.legend(loc="lower right", frameon=False)
@@ -81,5 +151,6 @@ def draw_figure(path: Path) -> None:
 
 
 if __name__ == "__main__":
-    PAGE.write_text(with_fresh_table(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
-    draw_figure(PAGE.with_name("curves.png"))
+    PAGE.write_text(with_fresh_tables(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
+    draw_figure(PAGE.with_name("curves.png"), PANELS, "charts/episodic_return", "Environment steps")
+    draw_figure(PAGE.with_name("wall-time.png"), WALL_TIME_PANELS, "return_by_seconds", "Seconds")

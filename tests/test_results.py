@@ -68,12 +68,13 @@ def test_the_last_tenth_weighs_each_episode_alike():
     assert tabulate.last_tenth([[90, 5, 1000], [92, 1, 10], [100, 3, 50]], steps=100) == 40
 
 
-def test_the_table_in_the_docs_is_that_of_the_kept_results():
+def test_the_tables_in_the_docs_are_those_of_the_kept_results():
     tabulate = importlib.import_module("benchmark.tabulate_results")
     page = tabulate.PAGE.read_text(encoding="utf-8")
-    assert tabulate.with_fresh_table(page) == page, "run python benchmark/tabulate_results.py"
+    assert tabulate.with_fresh_tables(page) == page, "run python benchmark/tabulate_results.py"
     for path in tabulate.RESULTS.glob("*.json"):
-        assert tabulate.row(json.loads(path.read_text())) in page
+        assert " | ".join(tabulate.score_row(tabulate.load(path.stem)).values()) in page
+    assert tabulate.with_fresh_tables(page.replace("| `ppo` |", "| `edited` |")) == page
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("benchmark/tuned/*/*.toml")), ids=lambda path: path.stem)
