@@ -125,7 +125,7 @@ def with_fresh_tables(page: str) -> str:
         before, marker, rest = page.partition(f"<!-- table: {name} -->\n\n")
         if not marker:
             raise SystemExit(f"{PAGE} has no place for the table {name}")
-        page = before + marker + markdown(rows) + re.sub(r"\A(\|.*\n)*", "", rest)
+        page = before + marker + markdown(rows) + "\n" + re.sub(r"\A(\|.*\n)*\n?", "", rest)
     return page
 
 

@@ -53,7 +53,9 @@ def test_every_discrete_action_is_reached_and_no_other(script, actions, expected
 @scripts_where(lambda script: hasattr(script.module, "Rescale") or script.name == "mappo_pettingzoo")
 @pytest.mark.parametrize("actions", ["uneven", "float64", "matrix", "scalar"])
 def test_actions_span_each_dimension_and_stay_inside(script, actions):
-    settings = script.only_known(learning_starts=248, log_std_init=-1)
+    settings = script.only_known(learning_starts=248)
+    if script.name == "ppo_continuous_action_sde":  # its default noise is too small to reach the bounds
+        settings["log_std_init"] = -1
     space, taken = probes.ACTION_SPACES[actions], actions_taken(script, actions, **settings)
     positions = (taken - space.low) / (space.high - space.low)
     assert (positions.min(0) < 0.05).all()
