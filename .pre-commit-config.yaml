@@ -14,7 +14,7 @@ repos:
         types: [python]
       - id: sync
         name: same name, same text
-        entry: uv run --all-extras pytest --quiet tests/test_sync.py::test_no_script_has_drifted
+        entry: uv run --all-extras pytest --quiet tests/tools/test_sync.py::test_no_script_has_drifted
         language: system
         files: ^cleanrl/[^/_][^/]*\.py$
         pass_filenames: false

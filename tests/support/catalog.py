@@ -22,10 +22,10 @@ from cleanrl.tools.run_folder import open_run
 from cleanrl.tools.scripts import bundled_scripts
 from scratch_folder import refusal_of
 
-TESTS = Path(__file__).parent
-ROOT = TESTS.parent
+SUPPORT = Path(__file__).parent
+ROOT = SUPPORT.parents[1]
 # The flags, defaults and tags of CleanRL's scripts of the same names.
-CLEANRL = json.loads((TESTS / "cleanrl_interface.json").read_text())
+CLEANRL = json.loads((SUPPORT / "cleanrl_interface.json").read_text())
 
 
 @dataclass
@@ -136,7 +136,7 @@ class Script:
 
     def launch(self, flags, variables=None, **options):
         """Start a real process, in a process group of its own."""
-        environment = os.environ | {"PYTHONPATH": str(TESTS)} | (variables or {})
+        environment = os.environ | {"PYTHONPATH": str(SUPPORT)} | (variables or {})
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         command = [sys.executable, self.path, *flags]
         return subprocess.Popen(command, env=environment, start_new_session=True, **pipes | options)

@@ -14,7 +14,7 @@ from pathlib import Path
 from cleanrl.tools.cli import main
 from scratch_folder import refusal_of
 
-REPOSITORY = Path(__file__).parents[1]
+REPOSITORY = Path(__file__).parents[2]
 STAND_IN = Path(__file__).with_name("sweep_stand_in.py")
 AWKWARD = """a b'c"d $(touch pwned) `touch pwned`;&|*,#é"""
 

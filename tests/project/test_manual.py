@@ -15,7 +15,7 @@ from mkdocs.exceptions import Abort
 
 from cleanrl.tools.scripts import bundled_scripts
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PAGES = sorted((ROOT / "docs/algorithms").glob("*.md"))
 TAG = r"(?:charts|losses|eval)/[\w/{}.-]+"  # in a script, it may be an f-string
 MEASURED = {json.loads(path.read_bytes())["script"] for path in ROOT.glob("benchmark/results/*.json")}

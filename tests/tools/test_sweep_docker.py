@@ -13,6 +13,7 @@ import pytest
 from sweep_helpers import (
     AWKWARD,
     REPOSITORY,
+    STAND_IN,
     assert_refused,
     copy_stand_in,
     first_steps,
@@ -36,7 +37,7 @@ DOCKER = ["--backend", "docker"]
 @pytest.fixture(autouse=True)
 def docker(in_a_scratch_folder, monkeypatch, tmp_path_factory):
     copy_stand_in()
-    command = shlex.join([sys.executable, str(Path(__file__).with_name("sweep_docker_stand_in.py"))])
+    command = shlex.join([sys.executable, str(STAND_IN.with_name("sweep_docker_stand_in.py"))])
     put_on_path(monkeypatch, "docker", f'#!/bin/sh\nexec {command} "$@"')
     monkeypatch.setenv("STAND_IN_DOCKER_FOLDER", str(tmp_path_factory.mktemp("docker")))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

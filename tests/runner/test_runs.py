@@ -22,7 +22,7 @@ from torch.testing import assert_close
 
 import probes
 from catalog import (
-    TESTS,
+    SUPPORT,
     contents,
     every_script,
     every_script_but_quickly,
@@ -122,7 +122,7 @@ for name, first_seed in [("model.pt", 0), ("best.pt", 0), ("best.pt", 10**6)]:
     agent.load_state_dict(torch.load(name, weights_only=True))
     print(script.evaluate(agent, args, 6, first_seed=first_seed))
 """
-    output = subprocess.check_output([sys.executable, "-c", program], cwd=run, env=os.environ | {"PYTHONPATH": TESTS})
+    output = subprocess.check_output([sys.executable, "-c", program], cwd=run, env=os.environ | {"PYTHONPATH": SUPPORT})
     last, best, when_chosen = map(json.loads, output.splitlines())
     assert (last, best) == (result(run)["eval_returns"], result(run)["best_eval_returns"])
     assert np.mean(when_chosen) == max(logged(run, "eval/mean_return"))

@@ -18,7 +18,7 @@ from torch.testing import assert_close
 
 import probes
 import rank_spy
-from catalog import BY_NAME, ROOT, TESTS, case, checkpoint, contents, logged, result
+from catalog import BY_NAME, ROOT, SUPPORT, case, checkpoint, contents, logged, result
 from cleanrl.tools.check.tasks import STOP_AFTER
 from cleanrl.tools.check.trials import first_difference
 from cleanrl.tools.run_folder import open_run
@@ -55,7 +55,7 @@ def read_notes(folder, rank):
 @contextlib.contextmanager
 def torchrun(options, port, program, words, folder="."):
     command = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": f"{TESTS}{os.pathsep}{ROOT}"}
+    variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": f"{SUPPORT}{os.pathsep}{ROOT}"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen([*command, *options, program, *words], cwd=folder, env=variables, **pipes) as process:
         try:
