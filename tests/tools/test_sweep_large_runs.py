@@ -10,7 +10,8 @@ import pytest
 from cleanrl.tools import launch, machine
 from cleanrl.tools.cli import main
 from cleanrl.tools.sweep import state
-from cleanrl.tools.sweep.plan import Variant, split_command
+from cleanrl.tools.sweep.commands import split_command
+from cleanrl.tools.sweep.variant import Variant
 from sweep_helpers import (
     REPOSITORY,
     assert_refused,

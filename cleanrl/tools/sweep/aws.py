@@ -26,7 +26,9 @@ from cleanrl.tools.errors import BadInput
 from cleanrl.tools.sweep import state
 from cleanrl.tools.sweep.aws_storage import Storage
 from cleanrl.tools.sweep.backend import Backend
-from cleanrl.tools.sweep.plan import Plan, Run, short_hash, slug
+from cleanrl.tools.sweep.names import short_hash, slug
+from cleanrl.tools.sweep.plan import Plan
+from cleanrl.tools.sweep.variant import Run
 
 LARGEST_ARRAY = 10_000
 MOST_IDS_TO_DESCRIBE = 100

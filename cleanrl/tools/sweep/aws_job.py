@@ -16,8 +16,8 @@ from botocore.exceptions import BotoCoreError, ClientError
 from cleanrl.tools import launch
 from cleanrl.tools.sweep import state
 from cleanrl.tools.sweep.aws_storage import Storage
-from cleanrl.tools.sweep.plan import Run
 from cleanrl.tools.sweep.pool import run_as_job
+from cleanrl.tools.sweep.variant import Run
 
 UPLOAD_SECONDS = 60.0
 

@@ -7,7 +7,8 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from cleanrl.tools.errors import BadInput
-from cleanrl.tools.sweep.plan import Plan, Run
+from cleanrl.tools.sweep.plan import Plan
+from cleanrl.tools.sweep.variant import Run
 
 
 class Backend(ABC):

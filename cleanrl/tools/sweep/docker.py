@@ -15,7 +15,8 @@ from cleanrl.tools.machine import THREAD_VARIABLES, Slot
 from cleanrl.tools.sweep import state
 from cleanrl.tools.sweep.backend import call
 from cleanrl.tools.sweep.local import Local
-from cleanrl.tools.sweep.plan import Plan, Run
+from cleanrl.tools.sweep.plan import Plan
+from cleanrl.tools.sweep.variant import Run
 
 
 def as_csv(fields: Iterable[str]) -> str:

@@ -9,8 +9,9 @@ from cleanrl.tools import launch, machine
 from cleanrl.tools.errors import BadInput
 from cleanrl.tools.sweep import torchrun
 from cleanrl.tools.sweep.backend import Backend
-from cleanrl.tools.sweep.plan import Plan, Run
+from cleanrl.tools.sweep.plan import Plan
 from cleanrl.tools.sweep.pool import Pool, start_process
+from cleanrl.tools.sweep.variant import Run
 
 
 class Local(Backend):

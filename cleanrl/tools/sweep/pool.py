@@ -14,7 +14,7 @@ from cleanrl.tools.launch import Child
 from cleanrl.tools.machine import Slot
 from cleanrl.tools.run_folder import is_finished
 from cleanrl.tools.sweep import state
-from cleanrl.tools.sweep.plan import Run
+from cleanrl.tools.sweep.variant import Run
 
 
 class Worker(NamedTuple):

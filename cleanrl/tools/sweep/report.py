@@ -10,7 +10,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from cleanrl.tools.run_folder import read_json
-from cleanrl.tools.sweep import state
+from cleanrl.tools.sweep import state, upgrade
 from cleanrl.tools.sweep.plan import Plan
 
 STATES = ["finished", "failed", "stopped", "running", "queued", "new"]
@@ -31,10 +31,12 @@ def score_of(folder: Path) -> float | None:
 
 
 def show_changes(plan: Plan, root: Path) -> None:
-    """Explain why a command that was typed before starts from nothing."""
+    """Explain why a command that was typed before starts from nothing, or runs a script other than today's."""
     others = {path.name.rpartition("-")[0]: path.name for path in root.glob("*-*") if path.name not in plan.variants}
     for variant in plan.variants.values():
-        if variant.label in others and not (root / variant.folder).exists():
+        if variant.runs_an_earlier_release:
+            print(upgrade.notice(variant))
+        elif variant.label in others and not (root / variant.folder).exists():
             earlier = others[variant.label]
             print(f"The script, a file or a flag has changed since {earlier}; new runs go to {variant.folder}.")
 

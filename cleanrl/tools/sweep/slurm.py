@@ -20,8 +20,11 @@ from cleanrl.tools.errors import BadInput, require_extra
 from cleanrl.tools.run_folder import read_json
 from cleanrl.tools.sweep import state
 from cleanrl.tools.sweep.backend import Backend, call
-from cleanrl.tools.sweep.plan import Plan, Run, replace_file, short_hash
+from cleanrl.tools.sweep.files import replace_file
+from cleanrl.tools.sweep.names import short_hash
+from cleanrl.tools.sweep.plan import Plan
 from cleanrl.tools.sweep.pool import run_as_job
+from cleanrl.tools.sweep.variant import Run
 
 WARNING_SECONDS = 120  # before the time limit
 MOST_RESTARTS = 100  # a run that makes no headway must not requeue for ever

@@ -9,7 +9,8 @@ import filelock
 
 from cleanrl.tools.errors import BadInput
 from cleanrl.tools.run_folder import is_finished, is_run, open_run, read_json
-from cleanrl.tools.sweep.plan import Variant, replace_file
+from cleanrl.tools.sweep.files import replace_file
+from cleanrl.tools.sweep.variant import Variant
 
 LOG = "output.log"
 OUTCOME = "outcome.json"  # {"failure": why the latest attempt failed, or null}

@@ -10,7 +10,7 @@ from cleanrl.tools.errors import BadInput
 from cleanrl.tools.machine import Slot
 from cleanrl.tools.plot.logged_run import EPISODIC_RETURN
 from cleanrl.tools.run_folder import is_run, open_run
-from cleanrl.tools.sweep.plan import Run
+from cleanrl.tools.sweep.variant import Run
 from cleanrl.tools.tune.plan import Plan
 from cleanrl.tools.tune.space import Space, space_for_script
 from cleanrl.tools.tune.workers import RunFailed, StudyFailed, Waiting, Workers, final_return

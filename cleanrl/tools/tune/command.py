@@ -9,6 +9,7 @@ from cleanrl.tools.errors import require_extra
 from cleanrl.tools.launch import noting_signals
 from cleanrl.tools.machine import make_slots
 from cleanrl.tools.plot.tables import to_markdown
+from cleanrl.tools.sweep import upgrade
 from cleanrl.tools.sweep.flags import at_least
 from cleanrl.tools.tune.baseline import Baseline, run_baseline
 from cleanrl.tools.tune.plan import Plan, make_plan, study_folder
@@ -55,6 +56,8 @@ def show_baseline(baseline: Baseline) -> None:
 def study(plan: Plan, workers: Workers, options: argparse.Namespace) -> int:
     from cleanrl.tools.tune import search, winner  # these need the extra's packages
 
+    if plan.command.runs_an_earlier_release:
+        say(upgrade.notice(plan.command))
     runs_each = len(plan.seeds) * len(plan.env_ids)
     say(f"Running the baseline, the command as given. Runs: {runs_each}; workers: {len(workers.slots)}.")
     baseline = run_baseline(plan, workers)

@@ -17,7 +17,10 @@ from cleanrl.tools.launch import require_runnable
 from cleanrl.tools.plot.panels import read_references
 from cleanrl.tools.run_folder import read_json
 from cleanrl.tools.sweep import torchrun
-from cleanrl.tools.sweep.plan import Run, Variant, replace_file, split_command, take_env_ids
+from cleanrl.tools.sweep.commands import split_command, take_env_ids
+from cleanrl.tools.sweep.files import replace_file
+from cleanrl.tools.sweep.upgrade import as_begun, earlier_releases
+from cleanrl.tools.sweep.variant import Run, Variant
 from cleanrl.tools.tune.space import SET_BY_TUNE, Space, read_space
 
 DEFINITION = "study.json"
@@ -63,9 +66,10 @@ def make_plan(options: argparse.Namespace) -> Plan:
     if options.normalize and not env_ids:
         raise BadInput("--normalize needs to know the environments; name them with --env-ids")
     first_fresh_seed = options.start_seed + options.num_seeds
+    root = options.output_dir.absolute()
     return Plan(
-        root=options.output_dir.absolute(),
-        command=Variant(launcher, script, flags),
+        root=root,
+        command=as_begun(Variant(launcher, script, flags), root, earlier_releases(root, script)),
         env_ids=[*env_ids] or [None],
         seeds=range(options.start_seed, first_fresh_seed),
         fresh_seeds=range(first_fresh_seed, first_fresh_seed + options.confirm_seeds),

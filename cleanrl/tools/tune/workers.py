@@ -9,9 +9,9 @@ from pathlib import Path
 from cleanrl.tools import launch
 from cleanrl.tools.machine import Slot
 from cleanrl.tools.run_folder import is_finished, read_json
-from cleanrl.tools.sweep.plan import Run
 from cleanrl.tools.sweep.pool import start_process
 from cleanrl.tools.sweep.state import LOG, STOPPED, is_locked, last_words
+from cleanrl.tools.sweep.variant import Run
 
 Waiting = Generator[None, None, None]
 Job = Callable[[Slot], Waiting]

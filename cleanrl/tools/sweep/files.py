@@ -1,0 +1,32 @@
+"""Reads the files that a command names, and writes those of the sweep."""
+
+import json
+import os
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from cleanrl.tools.errors import BadInput
+
+
+def replace_file(path: Path, contents: bytes) -> None:
+    """Write so that a reader sees the old file or the new one, never a part."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial.write_bytes(contents)
+    partial.replace(path)
+
+
+def read_input(path: Path, flag: str) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise BadInput(f"{flag}: cannot read {path} ({error.strerror}); check the path") from None
+
+
+def read_config(path: Path, contents: bytes) -> dict[str, Any]:
+    try:
+        text = contents.decode(json.detect_encoding(contents))
+        table = json.loads(text) if path.suffix.lower() == ".json" else tomllib.loads(text)
+        return {name.replace("_", "-"): value for name, value in table.items()}
+    except (ValueError, AttributeError) as error:
+        raise BadInput(f"--config: {path} is not a table of flags ({error}); mend it") from None

@@ -1,0 +1,107 @@
+"""A variant, which is one command at one point of the grid, and its runs.
+
+Its folder is named after a hash of its flags and of the files that they name, so a changed command, script or config
+can never land on an earlier run. Runs execute a frozen copy of the script and the config, so an edit cannot reach those
+that are still waiting either.
+"""
+
+import hashlib
+import itertools
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cleanrl.tools.sweep import torchrun
+from cleanrl.tools.sweep.commands import Flags, spelled_out
+from cleanrl.tools.sweep.files import read_config, read_input, replace_file
+from cleanrl.tools.sweep.memory import estimate_memory_gb
+from cleanrl.tools.sweep.names import short_hash, slug
+
+
+@dataclass(frozen=True)
+class Run:
+    """All that is needed to start a run on any machine that has the frozen files."""
+
+    name: str  # its folder, within the sweep's
+    launcher: list[str]  # the words before the script
+    script: str  # the frozen copies, within the sweep's folder
+    config: str | None
+    flags: list[str]
+    import_path: str  # where the original script lies, since it may import its neighbours
+
+    def words(self, root: Path) -> list[str]:
+        config = [f"--config={root / self.config}"] if self.config else []
+        place = [f"--run-dir={root / self.name}", "--resume"]
+        return [*self.launcher, str(root / self.script), *self.flags, *config, *place]
+
+
+class Variant:
+    def __init__(self, launcher: list[str], script: Path, flags: Flags, source: bytes | None = None) -> None:
+        """`source` is the text to run in place of the script's own."""
+        self.launcher, self.script, self.flags = launcher, script, flags
+        self.ranks = torchrun.count_ranks(launcher)
+        self.files = {script.name: source or read_input(script, "--command")}
+        self.runs_an_earlier_release = source is not None
+        self.config = Path(self.value("config")) if "config" in flags else None
+        self.settings: dict[str, Any] = {}  # the flags' values, with those from the config
+        named = flags.copy()
+        if self.config:
+            self.files[self.config.name] = read_input(self.config, "--config")
+            self.settings = read_config(self.config, self.files[self.config.name])
+            named["config"] = ["--config", self.config.name]  # its contents count, and not its place
+        self.settings |= {name: self.value(name) for name in flags}
+
+        contents = list(self.files.values())
+        if self.settings.get("init-from") not in (None, "None"):
+            weights = Path(str(self.settings["init-from"]))
+            contents.append(read_input(weights / "model.pt" if weights.is_dir() else weights, "--init-from"))
+        identity = [launcher, sorted(named.values()), [hashlib.sha256(data).hexdigest() for data in contents]]
+        parts = ["=".join(words).removeprefix("--") for words in sorted(named.values())]
+        self.label = slug("_".join([script.stem, *parts]))
+        self.folder = f"{self.label}-{short_hash(identity)}"
+
+    def value(self, name: str) -> str:
+        spelling, *values = self.flags[name]
+        return values[0] if values else str(not spelling.startswith("--no-"))
+
+    def command(self) -> str:
+        return shlex.join([*self.launcher, str(self.script), *itertools.chain(*self.flags.values())])
+
+    def is_on(self, switch: str) -> bool:
+        return str(self.settings.get(switch)).lower() in ("true", "1", "yes", "on")
+
+    def cores(self) -> int:
+        """How many cores a run keeps busy, as far as its flags tell."""
+        names = ["num-threads", "num-envs", "local-num-envs"] if self.is_on("async-envs") else ["num-threads"]
+        counts = [str(self.settings.get(name)) for name in names]
+        return self.ranks * max([1, *(int(count) for count in counts if count.isdecimal())])
+
+    def memory_gb(self) -> int:
+        """How much memory a run needs, or 0 if its flags show no great need."""
+        return self.ranks * estimate_memory_gb(self.files[self.script.name], self.settings)
+
+    def run(self, env_id: str | None, seed: int, tracking: list[str]) -> Run:
+        flags = [word for name, words in self.flags.items() if name != "config" for word in spelled_out(words)]
+        flags += [f"--env-id={env_id}"] if env_id else []
+        environment = env_id or "default"
+        if slug(environment) != environment:  # ALE/Pong-v5 and ALE-Pong-v5 must not share a folder
+            environment = f"{slug(environment)}-{short_hash(environment)}"
+        return Run(
+            name=f"{self.folder}/{environment}-seed-{seed}",
+            launcher=torchrun.as_started(self.launcher),
+            script=f"{self.folder}/source/{self.script.name}",
+            config=f"{self.folder}/source/{self.config.name}" if self.config else None,
+            flags=[*flags, f"--seed={seed}", *tracking],
+            import_path=str(self.script.resolve().parent),
+        )
+
+    def freeze(self, root: Path) -> None:
+        source = root / self.folder / "source"
+        source.mkdir(parents=True, exist_ok=True)
+        for name, contents in self.files.items():
+            if not (source / name).is_file() or (source / name).read_bytes() != contents:
+                replace_file(source / name, contents)
+                (source / name).chmod(0o444)  # tracebacks point here, but edits belong in the original
+        if not (source / "command.txt").exists():
+            replace_file(source / "command.txt", self.command().encode(errors="replace") + b"\n")
