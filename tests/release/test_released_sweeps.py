@@ -1,0 +1,153 @@
+"""A sweep and a study that the release began go on when the same command is typed after an upgrade."""
+
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import own_cartpole
+from cleanrl.tools import cli, trust
+from released import (
+    FLAGS,
+    OWN_ENV,
+    ROOT,
+    assert_same_end,
+    edited_copy,
+    read,
+    release_root,
+    released_path,
+    released_script,
+    stopped_step,
+)
+from scratch_folder import refusal_of
+
+SCRIPT = Path("project/ppo.py")  # stands for cleanrl/ppo.py, which an upgrade replaces
+RUN_FLAGS = [*FLAGS["ppo"], f"--env-id={OWN_ENV}"]
+COMMAND = ["--command", shlex.join(["python", str(SCRIPT), *RUN_FLAGS]), "--output-dir=out", "--workers=1"]
+SWEEP = ["sweep", *COMMAND, "--num-seeds=1"]
+STUDY = [
+    "tune",
+    *COMMAND,
+    "--num-seeds=1",
+    "--confirm-seeds=1",
+    "--trials=1",
+    "--param",
+    "gamma",
+    "float",
+    "0.5",
+    "0.9",
+]
+pytestmark = pytest.mark.usefixtures("own_import_path")
+
+
+def begin_with_the_release(folder, words, **variables):
+    """Type a command of the release in `folder`. One of its runs is stopped halfway. Returns its exit status."""
+    (folder / SCRIPT).parent.mkdir()
+    shutil.copy(released_path("ppo"), folder / SCRIPT)
+    shutil.copy(own_cartpole.__file__, folder)
+    variables |= {"PYTHONPATH": str(release_root()), "STOP_AT_STEP": "50"}
+    command = [sys.executable, "-m", "cleanrl.tools", *words]
+    return subprocess.run(command, cwd=folder, env=os.environ | variables).returncode
+
+
+@pytest.fixture(scope="module")
+def half_a_sweep(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sweep")
+    assert begin_with_the_release(folder, SWEEP) == 1
+    return folder
+
+
+@pytest.fixture(scope="module")
+def half_a_study(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("study")
+    assert begin_with_the_release(folder, STUDY, STOP_RUN="trial-000") == 128 + signal.SIGTERM
+    return folder
+
+
+def upgrade(folder, monkeypatch):
+    """Copy the user's folder here, and make SCRIPT the bundled script of a later release, listed as released."""
+    shutil.copytree(folder, ".", dirs_exist_ok=True)
+    SCRIPT.write_bytes((ROOT / "cleanrl" / "ppo.py").read_bytes() + b"# A later release.\n")
+    monkeypatch.setattr(trust, "RELEASED_LIST", Path(shutil.copy(trust.RELEASED_LIST, "released.txt")))
+    monkeypatch.setattr(trust, "bundled_scripts", lambda: [SCRIPT])
+    trust.list_bundled_scripts()
+
+
+def edit_in_place():
+    SCRIPT.write_bytes(SCRIPT.read_bytes() + b"# The user's edit.\n")
+
+
+def assert_ends_as_if_left_alone(run, *flags):
+    assert released_script("ppo").main([*RUN_FLAGS, *flags, "--run-dir=whole"]) == 0
+    assert_same_end(run, "whole")
+
+
+def test_a_sweep_goes_on_from_its_frozen_script(half_a_sweep, monkeypatch, capsys):
+    upgrade(half_a_sweep, monkeypatch)
+    (run,) = Path("out").glob("*/*-seed-1")
+    assert stopped_step(run) == 128
+    assert cli.main(SWEEP) == 0
+    output = capsys.readouterr().out
+    assert "goes on with the release that began it" in output
+    assert "1 run: 1 stopped." in output
+    assert list(Path("out").glob("*/*-seed-*")) == [run]
+    assert_ends_as_if_left_alone(run)
+
+
+def test_a_further_seed_joins_the_sweep_and_other_flags_start_afresh(half_a_sweep, monkeypatch, capsys):
+    upgrade(half_a_sweep, monkeypatch)
+    (frozen,) = Path("out").glob("*/source/ppo.py")
+    assert cli.main([*SWEEP, "--num-seeds=2", "--dry-run"]) == 0
+    plan = capsys.readouterr().out
+    assert "2 runs: 1 stopped, 1 new." in plan
+    assert plan.count(str(frozen)) == 2
+    assert cli.main([*SWEEP, "--grid", "gamma", "0.5", "--dry-run"]) == 0
+    assert str(frozen) not in capsys.readouterr().out
+
+
+def test_an_edit_of_the_bundled_script_is_no_upgrade_to_a_sweep(half_a_sweep, monkeypatch, capsys):
+    upgrade(half_a_sweep, monkeypatch)
+    edit_in_place()
+    assert cli.main([*SWEEP, "--dry-run"]) == 0
+    assert "1 run: 1 new." in capsys.readouterr().out
+
+
+def test_a_frozen_script_that_was_never_released_is_not_taken_up(half_a_sweep, monkeypatch, capsys):
+    upgrade(half_a_sweep, monkeypatch)
+    trust.RELEASED_LIST.write_text(trust.checksum(SCRIPT.read_bytes()))
+    assert cli.main([*SWEEP, "--dry-run"]) == 0
+    assert "1 run: 1 new." in capsys.readouterr().out
+
+
+def test_a_study_goes_on_from_its_frozen_script(half_a_study, monkeypatch, capsys):
+    upgrade(half_a_study, monkeypatch)
+    (trial,) = Path("out").glob("trial-000/*-seed-1")
+    assert stopped_step(trial) == 128
+    assert cli.main(STUDY) == 0
+    assert "goes on with the release that began it" in capsys.readouterr().out
+    scripts = [path.read_bytes() for path in Path("out").rglob("script.py")]
+    assert scripts == [released_path("ppo").read_bytes()] * 4  # the baseline and the trial, each on two seeds
+    gamma = read(trial, "args.json")["gamma"]
+    assert f"gamma = {gamma}" in Path("out/best.toml").read_text()
+    assert_ends_as_if_left_alone(trial, f"--gamma={gamma}")
+
+
+def test_a_study_still_refuses_an_edited_script(half_a_study, monkeypatch, capsys):
+    upgrade(half_a_study, monkeypatch)
+    edit_in_place()
+    capsys.readouterr()
+    assert "the script or its --config changed" in refusal_of(cli.main, STUDY, capsys)
+
+
+@pytest.mark.slow
+def test_an_edited_copy_of_a_released_script_is_swept():
+    script, flags = edited_copy(), [*FLAGS["ppo"], "--patience=0.5"]
+    command = shlex.join(["python", "my_ppo.py", *flags])
+    assert cli.main(["sweep", "--command", command, "--num-seeds=1", "--output-dir=out"]) == 0
+    assert script.main([*flags, "--run-dir=whole"]) == 0
+    assert_same_end(next(Path("out").glob("*/*-seed-1")), "whole")

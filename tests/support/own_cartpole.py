@@ -1,0 +1,28 @@
+"""A user's own environment module: CartPole, which asks its run to stop at the step in $STOP_AT_STEP.
+
+Unlike probes.Doomed it signals only its own process, so a test can stop a run in-process, and it imports nothing of
+ours, so any release can run it. With $STOP_RUN, it stops only a run whose command holds that text.
+"""
+
+import os
+import signal
+import sys
+
+import gymnasium as gym
+from gymnasium.envs.classic_control import CartPoleEnv
+
+
+class OwnCartPole(CartPoleEnv):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        is_chosen = os.environ.get("STOP_RUN", "") in " ".join(sys.argv)
+        self.steps_left = int(os.environ.get("STOP_AT_STEP", "0")) if is_chosen else 0
+
+    def step(self, action):
+        self.steps_left -= 1
+        if self.steps_left == 0:
+            signal.raise_signal(signal.SIGTERM)
+        return super().step(action)
+
+
+gym.register("OwnCartPole-v0", entry_point=OwnCartPole, max_episode_steps=500)
