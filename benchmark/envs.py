@@ -1,4 +1,7 @@
-"""Environments that the benchmarks need and no package has. From the repository's root: --env-id benchmark.envs:ID"""
+"""Environments that the benchmarks need and no package has. From the repository's root: --env-id benchmark.envs:ID
+
+Run folders hold that id, so this module cannot move in with the programs in measure/.
+"""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Draws the curves that benchmark/keep_results.py has kept: a panel for each task, with a line for each seed."""
+"""Draws the curves that benchmark/measure/keep_results.py has kept: a panel for each task, a line for each seed."""
 
 import io
 import itertools

@@ -17,11 +17,11 @@ from cleanrl.tools.run_folder import open_run
 @pytest.fixture(autouse=True)
 def from_the_repositorys_root(monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
-    monkeypatch.syspath_prepend(ROOT / "benchmark")  # its programs import each other
+    monkeypatch.syspath_prepend(ROOT / "benchmark" / "measure")  # its programs import each other
 
 
 def test_a_summary_holds_every_seed_and_a_command_that_repeats_the_runs():
-    keep, script = importlib.import_module("benchmark.keep_results"), BY_NAME["a2c"]
+    keep, script = importlib.import_module("benchmark.measure.keep_results"), BY_NAME["a2c"]
     runs = [script.train(seed=seed, run_dir=str(seed)) for seed in [2, 1]]
     summary = keep.summarize(runs)
     assert [run["seed"] for run in summary["runs"]] == [1, 2]
@@ -37,7 +37,7 @@ def test_a_summary_holds_every_seed_and_a_command_that_repeats_the_runs():
 
 
 def test_a_control_has_the_scripts_settings_and_is_kept_like_a_run(monkeypatch):
-    keep, control = (importlib.import_module(f"benchmark.{name}") for name in ["keep_results", "train_peer"])
+    keep, control = (importlib.import_module(f"benchmark.measure.{name}") for name in ["keep_results", "train_peer"])
     trained, train = [], control.train
     monkeypatch.setattr(control, "train", lambda *arguments: trained.append(train(*arguments)) or trained[0])
     flags = "--total-timesteps 512 --learning-rate 0.01 --num-steps 32 --eval-episodes 2"
@@ -46,7 +46,7 @@ def test_a_control_has_the_scripts_settings_and_is_kept_like_a_run(monkeypatch):
     assert (model.n_steps, model.n_envs, model.lr_schedule(0.25)) == (32, 4, 0.0025)
 
     summary = keep.summarize([Path("control")], with_seconds=True)
-    assert summary["command"] == f"python benchmark/train_peer.py ppo --env-id CartPole-v1 {flags}"
+    assert summary["command"] == f"python benchmark/measure/train_peer.py ppo --env-id CartPole-v1 {flags}"
     assert (summary["script"], summary["peer"]) == ("ppo", "SB3")
     (run,) = summary["runs"]
     assert len(run["eval_returns"]) == 2
@@ -57,21 +57,21 @@ def test_a_control_has_the_scripts_settings_and_is_kept_like_a_run(monkeypatch):
 
 
 def test_a_control_refuses_a_flag_that_it_would_ignore():
-    control = importlib.import_module("benchmark.train_peer")
+    control = importlib.import_module("benchmark.measure.train_peer")
     with pytest.raises(SystemExit, match="SB3 is not given target_kl"):
         control.main(["ppo", "--target-kl", "0.1", "--run-dir", "control"])
     assert not Path("control").exists()
 
 
 def test_the_last_tenth_weighs_each_episode_alike():
-    tabulate = importlib.import_module("benchmark.tabulate_results")
+    tabulate = importlib.import_module("benchmark.measure.tabulate_results")
     assert tabulate.last_tenth([[90, 5, 1000], [92, 1, 10], [100, 3, 50]], steps=100) == 40
 
 
 def test_the_tables_in_the_docs_are_those_of_the_kept_results():
-    tabulate = importlib.import_module("benchmark.tabulate_results")
+    tabulate = importlib.import_module("benchmark.measure.tabulate_results")
     page = tabulate.PAGE.read_text(encoding="utf-8")
-    assert tabulate.with_fresh_tables(page) == page, "run python benchmark/tabulate_results.py"
+    assert tabulate.with_fresh_tables(page) == page, "run python benchmark/measure/tabulate_results.py"
     for path in tabulate.RESULTS.glob("*.json"):
         assert " | ".join(tabulate.score_row(tabulate.load(path.stem)).values()) in page
     assert tabulate.with_fresh_tables(page.replace("| `ppo` |", "| `edited` |")) == page

@@ -1,6 +1,6 @@
 """Train Stable-Baselines3 with the hyperparameters of one of our scripts: the control for a score that looks low.
 
-    python benchmark/train_peer.py SCRIPT [THE SCRIPT'S FLAGS]
+    python benchmark/measure/train_peer.py SCRIPT [THE SCRIPT'S FLAGS]
 
 The run folder gets what keep_results.py reads. The final evaluation is the script's own, on the same seeds.
 """

@@ -1,6 +1,6 @@
 """Keep the scores and a compact curve of finished runs, which must differ in nothing but their seeds.
 
-    python benchmark/keep_results.py NAME RUN [RUN ...] [--reference TEXT]
+    python benchmark/measure/keep_results.py NAME RUN [RUN ...] [--reference TEXT]
 
 It writes benchmark/results/NAME.json, from which tabulate_results.py builds the tables in the docs.
 """
@@ -19,7 +19,7 @@ import numpy as np
 from cleanrl.tools.errors import BadInput
 from cleanrl.tools.run_folder import RunFolder, open_run
 
-RESULTS = Path(__file__).with_name("results")
+RESULTS = Path(__file__).parents[1] / "results"
 CURVES = ["charts/episodic_return", "charts/success", "eval/mean_return"]
 BINS = 50
 PACKAGES = ["torch", "gymnasium", "mujoco", "gymnasium-robotics", "ale-py", "envpool", "pettingzoo", "mpe2"]
@@ -75,7 +75,7 @@ def describe(run: RunFolder, with_seconds: bool) -> dict[str, Any]:
 
 def program(run: RunFolder) -> str:
     script = Path(run.meta["script"])
-    return f"benchmark/train_peer.py {script.stem}" if "peer" in run.meta else f"cleanrl/{script}"
+    return f"benchmark/measure/train_peer.py {script.stem}" if "peer" in run.meta else f"cleanrl/{script}"
 
 
 def summarize(folders: list[Path], with_seconds: bool = False) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Score random actions on a script's own evaluation environment: the floor that a trained agent has to clear.
 
-python benchmark/random_play.py SCRIPT [THE SCRIPT'S FLAGS]
+python benchmark/measure/random_play.py SCRIPT [THE SCRIPT'S FLAGS]
 """
 
 import contextlib

@@ -1,6 +1,6 @@
 """Rebuild the tables of scores in docs/results.md, and the figures in docs/, from benchmark/results/.
 
-python benchmark/tabulate_results.py
+python benchmark/measure/tabulate_results.py
 """
 
 import json
@@ -10,8 +10,8 @@ from statistics import fmean, median
 from typing import Any
 
 Summary = dict[str, Any]  # the contents of one file of results
-RESULTS = Path(__file__).with_name("results")
-PAGE = Path(__file__).parents[1] / "docs" / "results.md"
+RESULTS = Path(__file__).parents[1] / "results"
+PAGE = Path(__file__).parents[2] / "docs" / "results.md"
 COLORS = ["#0072b2", "#d55e00"]
 # The tables of scores, each with its tasks. Tuned configs have their own, and all else goes to "others".
 TASKS_OF_TABLE = {

@@ -1,6 +1,6 @@
 """Train PPO beside Stable-Baselines3's, with equal hyperparameters and steps, and keep the returns against wall time.
 
-    python benchmark/wall_time.py [--workers N]
+    python benchmark/measure/wall_time.py [--workers N]
 
 Each run has one thread and no periodic evaluation. The compile cache starts empty, so our first seed on each task pays
 for compiling. Run it while nothing else does; tabulate_results.py then draws the figure.
@@ -24,7 +24,7 @@ SEEDS = [1, 2, 3]
 def train(contender: str, env_id: str, seed: int, scratch: Path) -> Path:
     script, steps = TASKS[env_id]
     folder = scratch / f"{contender}-{env_id}-{seed}"
-    program = [HERE / "train_peer.py", script] if contender == "sb3" else [HERE.parent / "cleanrl" / f"{script}.py"]
+    program = [HERE / "train_peer.py", script] if contender == "sb3" else [HERE.parents[1] / "cleanrl" / f"{script}.py"]
     flags = ["--env-id", env_id, "--total-timesteps", steps, "--eval-frequency", 0, "--seed", seed, "--run-dir", folder]
     variables = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "TORCHINDUCTOR_CACHE_DIR": str(scratch / "cache")}
     variables["TMPDIR"] = str(scratch)  # torch keeps its precompiled headers here

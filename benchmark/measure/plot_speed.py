@@ -1,7 +1,7 @@
 """Measures the time and the peak memory of `cleanrl plot` on made-up runs with logs of a realistic size.
 
-    python benchmark/plot_speed.py
-    python benchmark/plot_speed.py --source cleanrl
+    python benchmark/measure/plot_speed.py
+    python benchmark/measure/plot_speed.py --source cleanrl
 
 The runs are 4 environments x 5 learning rates x 10 seeds. They are written to a temporary folder (about 1 GB) and
 deleted afterwards, unless --keep names a folder for them. Linux and macOS only.
@@ -29,7 +29,7 @@ STEPS = 1_000_000
 BEST_RETURNS = {"Ant-v5": 4500, "HalfCheetah-v5": 9000, "Hopper-v5": 3200, "Walker2d-v5": 4000}
 LEARNING_RATES = [3e-5, 1e-4, 3e-4, 1e-3, 3e-3]
 LOSSES = ["qf1_values", "qf2_values", "qf1_loss", "qf2_loss", "qf_loss", "actor_loss", "alpha", "alpha_loss"]
-SCRIPT = Path(__file__).parents[1] / "cleanrl" / "sac_continuous_action.py"
+SCRIPT = Path(__file__).parents[2] / "cleanrl" / "sac_continuous_action.py"
 SOURCE = SCRIPT.read_bytes()
 
 Row = tuple[int, dict[str, float]]  # a step, and what was logged at it

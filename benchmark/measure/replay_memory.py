@@ -2,7 +2,7 @@
 
 A stand-in for the emulator fills it in a minute or two. A million steps need 8 GB of memory and 15 GB in TMPDIR:
 
-    python benchmark/replay_memory.py
+    python benchmark/measure/replay_memory.py
 """
 
 import argparse
@@ -21,7 +21,7 @@ NUM_ENVS = 10
 
 
 def peak_megabytes(folder: Path, flags: list[str]) -> float:
-    command = [sys.executable, str(HERE.parent / "cleanrl" / "dqn_atari.py"), "--run-dir", "run", "--resume"]
+    command = [sys.executable, str(HERE.parents[1] / "cleanrl" / "dqn_atari.py"), "--run-dir", "run", "--resume"]
     return launch([*command, *flags], folder, folder)[1]
 
 
@@ -31,7 +31,7 @@ def measure(steps: int) -> tuple[float, float, float]:
     flags += ["--buffer-size", str(steps), "--learning-starts", str(steps - 20), "--eval-frequency", "0"]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        shutil.copy(HERE / "envs.py", folder)
+        shutil.copy(HERE.parent / "envs.py", folder)
         filling = peak_megabytes(folder, [*flags, "--eval-episodes", "1", "--total-timesteps", str(steps)])
         # Between these two readings of the clock lie the last checkpoint, and one short episode.
         before = torch.load(folder / "run" / "checkpoint.pt", mmap=True)["wall_seconds"]

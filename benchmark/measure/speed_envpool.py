@@ -2,7 +2,7 @@
 
 Contenders take turns, and each ratio is formed within one round. Run it while nothing else does:
 
-    python benchmark/speed_envpool.py
+    python benchmark/measure/speed_envpool.py
 """
 
 import argparse

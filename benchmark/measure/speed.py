@@ -4,25 +4,47 @@ Every contender runs in a process of its own, pinned to one core, with equal hyp
 speed is taken after a warm-up. Contenders take turns and each ratio is formed within one round, so a machine whose
 speed drifts affects both sides. Run it while nothing else does:
 
-    python benchmark/speed.py
+    python benchmark/measure/speed.py
+    python benchmark/measure/speed.py --contenders release compiled --compile-cache runs/compile-cache
+
+The contender `release` is our own script at an earlier git revision, compiled.
 """
 
 import argparse
 import importlib.metadata
 import importlib.util
+import io
 import json
 import os
 import platform
 import statistics
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[1]
 BASELINE = "SB3"
+RELEASE = "release"
+# Each contender's name in the table, by its name on the command line.
+CONTENDERS = {
+    "sb3": BASELINE,
+    "sbx": "SBX",
+    "release": RELEASE,
+    "compiled": "compiled",
+    "eager": "--no-compile",
+    "bf16": "compiled, --bf16",
+}
+OUR_FLAGS = {
+    RELEASE: ["--compile"],
+    "compiled": ["--compile"],
+    "--no-compile": ["--no-compile"],
+    "compiled, --bf16": ["--compile", "--bf16"],
+}
 
 
 @dataclass
@@ -84,11 +106,13 @@ def launch(command: list[str], folder: Path, compile_cache: Path) -> tuple[float
     return launched, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
-def time_ours(task: Task, flags: list[str], scale: float, folder: Path, compile_cache: Path) -> Timing:
+def time_ours(
+    task: Task, flags: list[str], scale: float, folder: Path, compile_cache: Path, root: Path = ROOT
+) -> Timing:
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     total = task.warm_up + round(task.steps * task.speed_up * scale)
-    command = [sys.executable, str(HERE.parent / "cleanrl" / f"{task.script}.py"), "--env-id", task.env_id, *task.flags]
+    command = [sys.executable, str(root / "cleanrl" / f"{task.script}.py"), "--env-id", task.env_id, *task.flags]
     command += ["--total-timesteps", str(total), "--eval-frequency", "0", "--eval-episodes", "1", "--run-dir", "run"]
     launched, peak = launch([*command, *flags], folder, compile_cache)
     # charts/SPS is logged just after an update, so between two of its entries lie whole iterations.
@@ -113,37 +137,67 @@ def has_bfloat16() -> bool:
     return torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
-def measure(task: Task, rounds: int, scale: float) -> dict[str, list[Timing]]:
-    """Each contender's timings, one a round. The compile cache starts empty, so the first round compiles."""
-    peers = {BASELINE: task.peer}
-    if importlib.util.find_spec("sbx") and task.script not in ("a2c", "ppo_lstm", "ppo_atari", "dqn_atari"):
-        peers["SBX"] = "sbx"
-    ours = {"compiled": ["--compile"], "--no-compile": ["--no-compile"]}
-    if task.with_bf16 and has_bfloat16():
-        ours["compiled, --bf16"] = ["--compile", "--bf16"]
-    timings: dict[str, list[Timing]] = {name: [] for name in [*peers, *ours]}
-    with tempfile.TemporaryDirectory() as compile_cache:
-        for _ in range(rounds):
-            for name in timings:
+def export_release(revision: str, folder: Path) -> None:
+    """Put the cleanrl/ of a git revision into `folder`."""
+    mend = "name another with --release, or leave it out of --contenders"
+    try:
+        archive = subprocess.run(["git", "archive", revision, "cleanrl"], cwd=ROOT, capture_output=True, check=True)
+    except (OSError, subprocess.CalledProcessError):
+        raise SystemExit(f"git cannot export the release {revision} from {ROOT}; {mend}") from None
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(folder, filter="data")
+
+
+def can_run(name: str, task: Task) -> bool:
+    if name == "SBX":
+        is_in_sbx = task.script not in ("a2c", "ppo_lstm", "ppo_atari", "dqn_atari")
+        return is_in_sbx and bool(importlib.util.find_spec("sbx"))
+    if name == "compiled, --bf16":
+        return task.with_bf16 and has_bfloat16()
+    return True
+
+
+def measure(task: Task, options: argparse.Namespace, release: Path) -> dict[str, list[Timing]]:
+    """Each contender's timings, one a round. Without --compile-cache, the first round compiles."""
+    names = [name for key, name in CONTENDERS.items() if key in options.contenders and can_run(name, task)]
+    timings: dict[str, list[Timing]] = {name: [] for name in names}
+    with tempfile.TemporaryDirectory() as empty_cache:
+        caches = (options.compile_cache or Path(empty_cache)).resolve()
+        for _ in range(options.rounds):
+            for name in names:
                 with tempfile.TemporaryDirectory() as folder:
-                    if name in peers:
-                        timings[name].append(time_peer(task, peers[name], scale, Path(folder)))
+                    if name in OUR_FLAGS:
+                        # With one cache, the release would pay for what both compile, and shorten our start-up.
+                        root, cache = (release, caches / "release") if name == RELEASE else (ROOT, caches / "ours")
+                        cache.mkdir(parents=True, exist_ok=True)
+                        timing = time_ours(task, OUR_FLAGS[name], options.scale, Path(folder), cache, root)
                     else:
-                        timings[name].append(time_ours(task, ours[name], scale, Path(folder), Path(compile_cache)))
+                        timing = time_peer(task, task.peer if name == BASELINE else "sbx", options.scale, Path(folder))
+                timings[name].append(timing)
     return timings
+
+
+def ratio(timings: dict[str, list[Timing]], name: str, other: str) -> str:
+    """How many times faster one contender is than another: the median of the rounds, and their range."""
+    if other not in timings:
+        return "-"
+    if name == other:
+        return "1"
+    pairs = zip(timings[name], timings[other], strict=True)
+    ratios = [ours.steps_per_second / theirs.steps_per_second for ours, theirs in pairs]
+    return f"**{statistics.median(ratios):.2f}** ({min(ratios):.2f}-{max(ratios):.2f})"
 
 
 def table_rows(task_name: str, timings: dict[str, list[Timing]]) -> list[str]:
     rows = []
     for name, own in timings.items():
-        pairs = zip(own, timings[BASELINE], strict=True)
-        ratios = [ours.steps_per_second / theirs.steps_per_second for ours, theirs in pairs]
         later = own[1:] or own
         cells = [
             task_name,
             name,
             f"{statistics.median(timing.steps_per_second for timing in own):,.0f}",
-            f"**{statistics.median(ratios):.2f}** ({min(ratios):.2f}-{max(ratios):.2f})" if name != BASELINE else "1",
+            ratio(timings, name, BASELINE),
+            ratio(timings, name, RELEASE),
             f"{own[0].start_up:.0f}",
             f"{statistics.median(timing.start_up for timing in later):.0f}",
             f"{max(timing.peak_megabytes for timing in later):,.0f}",
@@ -152,25 +206,39 @@ def table_rows(task_name: str, timings: dict[str, list[Timing]]) -> list[str]:
     return rows
 
 
+def print_heading(options: argparse.Namespace) -> None:
+    packages = ["torch", "gymnasium", *(["stable-baselines3"] if "sb3" in options.contenders else [])]
+    versions = [f"{name} {importlib.metadata.version(name)}" for name in packages]
+    if "release" in options.contenders:
+        versions.append(f"release {options.release}")
+    print(f"{platform.machine()}, Python {platform.python_version()}, {', '.join(versions)}\n")
+    speeds = "Steps/s | Times SB3 (range) | Times the release (range)"
+    print(f"| Task | Contender | {speeds} | First start-up, s | Later start-ups, s | Peak MB |")
+    print("|---|---|--:|--:|--:|--:|--:|--:|")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--rounds", type=int, default=3, help="the table gives the median and the range")
     parser.add_argument("--scale", type=float, default=1.0, help="time this many times the usual number of steps")
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--release", default="275ddca", metavar="REVISION", help="the git revision (%(default)s)")
+    parser.add_argument("--compile-cache", type=Path, metavar="DIR", help="keep compiled code here for the next time")
     options = parser.parse_args()
     if options.rounds < 1 or not options.scale >= 0.5:
         parser.error("--rounds must be at least 1, and --scale at least 0.5")
-    if not importlib.util.find_spec("sb3_contrib"):
+    if {"sb3", "sbx"} & set(options.contenders) and not importlib.util.find_spec("sb3_contrib"):
         parser.error("Stable-Baselines3 or sb3-contrib is missing: pip install '.[benchmark]'")
     if hasattr(os, "sched_setaffinity"):  # children inherit it
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
 
-    versions = [f"{name} {importlib.metadata.version(name)}" for name in ["torch", "gymnasium", "stable-baselines3"]]
-    print(f"{platform.machine()}, Python {platform.python_version()}, {', '.join(versions)}\n")
-    print("| Task | Contender | Steps/s | Times SB3 (range) | First start-up, s | Later start-ups, s | Peak MB |")
-    print("|---|---|--:|--:|--:|--:|--:|")
-    for name in options.tasks:
-        print("\n".join(table_rows(name, measure(TASKS[name], options.rounds, options.scale))), flush=True)
+    with tempfile.TemporaryDirectory() as release:
+        if "release" in options.contenders:
+            export_release(options.release, Path(release))
+        print_heading(options)
+        for name in options.tasks:
+            print("\n".join(table_rows(name, measure(TASKS[name], options, Path(release)))), flush=True)
 
 
 if __name__ == "__main__":
