@@ -2,9 +2,9 @@
 
 import importlib.util
 
+from onefile_runner.errors import BadInput
 
-class BadInput(Exception):
-    """Printed as one line, with exit status 2. The message names the cause and the mend."""
+__all__ = ["BadInput", "require_extra"]
 
 
 def require_extra(extra: str, *modules: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from cleanrl.tools.errors import BadInput
 
-NEWEST_FORMAT = 1
+NEWEST_FORMAT = 2
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cleanrl.tools.errors import BadInput
 
-MARKER = re.compile(r"^# =+\n# Bookkeeping:", re.MULTILINE)
+MARKER = re.compile(r"^# ---- Episodes, logs and flags:", re.MULTILINE)  # a script of format 1 has another, and stays
 OWN_DEFINITIONS = {"Args", "make_envs", "Agent", "train"}  # what makes one script differ from another
 
 
@@ -107,7 +107,7 @@ def synced(source: tuple[str, str], target: tuple[str, str]) -> tuple[str, list[
 def run(options: argparse.Namespace) -> int:
     source = read_script(options.file)
     if source is None:
-        raise BadInput(f"{options.file} has no '# Bookkeeping:' marker; name one of the scripts")
+        raise BadInput(f"{options.file} has no '# ---- Episodes, logs and flags:' marker; name one of the scripts")
     # Read them all before writing any, so that one broken file leaves everything as it was.
     neighbours = {path: read_script(path) for path in sorted(options.file.parent.glob("*.py"))}
     updates = {path: synced(source, script) for path, script in neighbours.items() if script}

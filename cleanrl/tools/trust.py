@@ -3,26 +3,13 @@
 `python -m cleanrl.tools.trust` adds today's bundled scripts to the list of released ones.
 """
 
-import codecs
-import hashlib
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from cleanrl.tools.scripts import bundled_scripts
-
-RELEASED_LIST = Path(__file__).with_name("released_scripts.txt")
-
-
-def checksum(source: bytes) -> str:
-    """The same for a script and for its copy with the line ends or the byte-order mark of Windows."""
-    return hashlib.sha256(source.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")).hexdigest()
-
-
-def released_checksums() -> set[str]:
-    lines = RELEASED_LIST.read_text(encoding="utf-8").splitlines()
-    return {line.split()[0] for line in lines if line.strip() and not line.startswith("#")}
+from onefile_runner.released import RELEASED_LIST, checksum, released_checksums
 
 
 def unlisted_scripts() -> dict[str, Path]:

@@ -20,6 +20,9 @@ from cleanrl.tools.check import tasks
 from cleanrl.tools.check.trials import TaskForm, as_flags, quick_settings, task_form
 from cleanrl.tools.run_folder import open_run
 from cleanrl.tools.scripts import bundled_scripts
+from critics import worth
+from onefile_runner.errors import BadInput, refusals
+from onefile_runner.flags import read_command_line
 from scratch_folder import refusal_of
 
 SUPPORT = Path(__file__).parent
@@ -106,8 +109,9 @@ class Script:
         defaults = self.module.Args()
         if self.has("num_levels"):
             try:
-                self.module.make_envs(defaults, evaluation=True).close()
-            except self.module.BadInput as error:
+                with refusals():
+                    self.module.make_envs(defaults, evaluation=True).close()
+            except BadInput as error:
                 if "Qt" not in str(error):  # a library of the system
                     raise
                 pytest.skip(str(error))
@@ -125,6 +129,10 @@ class Script:
         if self.has("buffer_size"):  # losses are logged at every hundredth step
             settings |= {"total_timesteps": 104, "learning_starts": 92}
         return settings
+
+    def args(self, *env_and_kwargs, **settings):
+        """The `Args` of `flags`."""
+        return self.module.Args(**read_command_line(self.module.Args, self.flags(*env_and_kwargs, **settings)))
 
     def main(self, *env_and_kwargs, **settings):
         """Run in this process, and return the exit status."""
@@ -152,7 +160,7 @@ class Script:
         """A tiny task's observation in the form that the script gets it: a batch of one, for the first agent."""
         if not self.pixels and not self.many_agents:
             return torch.tensor([obs], dtype=torch.float32)
-        args = self.module.resolve_args(self.flags(probes.Showing, {"obs": obs}, run_dir=None))[0]
+        args = self.args(probes.Showing, {"obs": obs})
         with closing(self.module.make_envs(args, evaluation=True)) as envs:
             batch, _ = envs.reset(seed=0)
         if isinstance(batch, dict):
@@ -160,32 +168,8 @@ class Script:
         return torch.as_tensor(batch[:, 0] if self.many_agents else batch)
 
     def value(self, agent, obs, earlier=()):
-        """What the agent thinks an observation is worth, after the `earlier` ones of its episode.
-
-        A new kind of critic needs a line here.
-        """
-        encode = agent.trunk if self.pixels and hasattr(agent, "trunk") else torch.nn.Identity()
-        if hasattr(agent, "lstm"):
-            state = torch.zeros(1, agent.state_size)
-            for seen in [*earlier, obs]:
-                obs, state = agent.remember(encode(self.shown(seen)), state)
-        else:
-            obs = encode(self.shown(obs))
-        if hasattr(agent, "q_network"):
-            return agent.q_network(obs).max().item()
-        if hasattr(agent, "target_actor"):
-            critic = agent.critics if hasattr(agent, "critics") else agent.critic
-            return critic(obs, agent.actor(obs)).mean().item()
-        if hasattr(agent, "critics") and self.pixels:
-            return agent.critics(obs).mean().item()
-        if hasattr(agent, "critics"):
-            actions, _ = agent.sample(obs, torch.zeros(1, agent.action_size))
-            return agent.critics(obs, actions).mean().item()
-        if hasattr(agent, "return_statistics"):
-            return self.module.unscale(agent.value(agent.view(obs)), agent.return_statistics)[0, 0].item()
-        if hasattr(agent, "is_option"):
-            obs = torch.cat([obs, torch.ones(1, agent.is_option.sum())], dim=1)
-        return agent.value(obs).flatten()[0].item()  # RND's second value is of curiosity
+        """What the agent thinks an observation is worth, after the `earlier` ones of its episode."""
+        return worth(self, agent, [self.shown(seen) for seen in [*earlier, obs]])
 
 
 SCRIPTS = [Script(importlib.import_module(f"cleanrl.{path.stem}")) for path in bundled_scripts()]
@@ -218,7 +202,7 @@ def every_script_but_quickly(*names):
 
 
 every_script = scripts_where(lambda script: True)
-# For what lies wholly in the bookkeeping; test_sync.py shows that the others have the same text.
+# For what lies wholly in the runner, or below a script's marker, where test_sync.py shows that all have the same text.
 one_script = scripts_where(lambda script: script.name == "ppo")
 one_of_each_loop = scripts_where(lambda script: script.name in ("ppo", "sac_continuous_action"))
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler: apt install g++")
@@ -238,9 +222,8 @@ def checkpoint(run):
 
 def optimizer_steps(run):
     """How many steps each of the agent's optimizers has taken."""
-    pieces = checkpoint(run)["pieces"]
-    state = pieces.get("optimizer") or pieces["optimizers"]
-    return [value.item() for name, value in state.items() if name.endswith("steps")]
+    states = [piece["state"] for name, piece in checkpoint(run)["pieces"].items() if name.endswith("optimizer")]
+    return [max(int(weight["step"]) for weight in state.values()) for state in states if state]
 
 
 def tags_of(run):

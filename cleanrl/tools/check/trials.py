@@ -17,6 +17,7 @@ import torch
 from cleanrl.tools.check import tasks
 from cleanrl.tools.errors import BadInput
 from cleanrl.tools.run_folder import open_run
+from onefile_runner.errors import refusals
 
 # Settings under which tiny tasks are learned in seconds. A script is given those that it has flags for.
 QUICK_SETTINGS = {
@@ -118,15 +119,16 @@ class TaskForm:
 
 def task_form(script: ModuleType) -> TaskForm:
     """Offer the script each form, and see which it accepts."""
-    refusal, reasons = getattr(script, "BadInput", ()), []
+    reasons = []
     for disguise, continuous in itertools.product(["", *DISGUISES], [False, True]):
         form = TaskForm(continuous, disguise)
         if form.many_agents and not importlib.util.find_spec("pettingzoo"):
             continue
         settings = quick_settings(script) | form.pose(tasks.env_id(tasks.Walk), {"continuous": continuous})
         try:
-            script.make_envs(script.Args(**settings)).close()
-        except refusal as error:  # type: ignore[misc]
+            with refusals():
+                script.make_envs(script.Args(**settings)).close()
+        except (BadInput, getattr(script, "BadInput", BadInput)) as error:  # a script of format 1 has its own
             reasons.append(str(error))
         else:
             return form

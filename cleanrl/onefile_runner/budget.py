@@ -1,0 +1,40 @@
+"""Refuses a run that would end before it learns. Which check applies follows from the flags that a script has."""
+
+import os
+from typing import Any
+
+from .errors import require
+
+PERIOD_FLAGS = ["train_frequency", "update_frequency", "policy_frequency"]  # steps between two updates
+
+
+def require_learning(args: Any) -> None:
+    if hasattr(args, "learning_starts"):
+        require_an_update(args)
+    elif hasattr(args, "num_steps"):
+        require_a_rollout(args)
+
+
+def require_a_rollout(args: Any) -> None:
+    rows = args.num_envs * args.num_steps
+    steps = rows * (int(os.environ.get("WORLD_SIZE", 1)) if hasattr(args, "world_size") else 1)  # torchrun sets it
+    require(
+        args.total_timesteps >= steps,
+        f"--total-timesteps {args.total_timesteps} is less than one rollout (--num-envs x --num-steps = {steps}), "
+        "so nothing would be learned; raise it",
+    )
+    count = getattr(args, "num_minibatches", 1)
+    require(
+        count <= rows, f"--num-minibatches {count} exceeds one rollout (--num-envs x --num-steps = {rows}); lower it"
+    )
+
+
+def require_an_update(args: Any) -> None:
+    """Updates come on the multiples of their period after --learning-starts."""
+    period = next((getattr(args, name) for name in PERIOD_FLAGS if hasattr(args, name)), 1)
+    first_update = (args.learning_starts // period + 1) * period
+    require(
+        args.total_timesteps - args.total_timesteps % args.num_envs >= first_update,
+        f"--total-timesteps {args.total_timesteps} ends before the first update, at step {first_update}, "
+        "so nothing would be learned; raise it, or lower --learning-starts",
+    )

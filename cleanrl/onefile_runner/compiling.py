@@ -1,0 +1,70 @@
+"""Compiles a script's backward pass, and falls back to running it as it stands."""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .console import say
+from .errors import require
+from .machine import compiler_name, has_compiler
+from .signals import signals_held
+
+Backward = Callable[..., dict[str, Tensor]]
+
+
+def choose_to_compile(args: Any, from_steps: int) -> bool:
+    is_wanted = args.total_timesteps >= from_steps and args.device != "mps" if args.compile is None else args.compile
+    if is_wanted and not has_compiler():
+        require(not args.compile, f"--compile needs a C++ compiler; install {compiler_name()}, or pass --no-compile")
+        say(f"No C++ compiler ({compiler_name()}) was found, so the update runs eagerly, which is slower.")
+        return False
+    return is_wanted
+
+
+@functools.cache
+def prepare_torch() -> None:
+    from torch._inductor.decomposition import register_decomposition
+
+    torch._dynamo.config.trace_autograd_ops = True  # gradients join the graph
+
+    # `clip_grad_norm_` uses this. As it stands it would leave the compiled code for Python, at every update.
+    @register_decomposition([torch.ops.aten._foreach_norm.Scalar])
+    def norms(tensors: list[Tensor], ord: float = 2, dtype: Any = None) -> list[Tensor]:
+        return [torch.linalg.vector_norm(tensor, ord, dtype=dtype) for tensor in tensors]
+
+
+class Compiled:
+    """`function` as one graph, for as long as `args.compile` holds. `on_failure` may raise, or let it run eagerly."""
+
+    def __init__(self, function: Backward, args: Any, device: torch.device, on_failure: Callable[[Any], None]) -> None:
+        self.function, self.args, self.on_failure = function, args, on_failure
+        self.on_cuda, self.has_run = device.type == "cuda", False
+        prepare_torch()
+        if not self.on_cuda:  # or it warns that a CPU run has no CUDA
+            logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
+        options: Any = {"cpp_wrapper": device.type == "cpu", "triton.cudagraphs": self.on_cuda, "compile_threads": 1}
+        options |= {"deterministic": args.torch_deterministic, "cpp.use_decompose_tanh": True}  # a faster tanh
+        # After a break in the graph, `backward` would silently leave no gradients. Hence all or nothing.
+        self.graph = torch.compile(function, fullgraph=True, dynamic=False, options=options)
+
+    def __call__(self, *inputs: Any, **options: Any) -> dict[str, Tensor]:
+        if self.args.compile:
+            try:
+                if self.has_run:
+                    return self.run_graph(inputs, options)
+                self.has_run = True
+                with signals_held():
+                    return self.run_graph(inputs, options)
+            except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
+                self.on_failure(error)
+        return self.function(*inputs, **options)
+
+    def run_graph(self, inputs: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Tensor]:
+        if not self.on_cuda:
+            return self.graph(*inputs, **options)
+        torch.compiler.cudagraph_mark_step_begin()
+        return {tag: value.clone() for tag, value in self.graph(*inputs, **options).items()}  # replays overwrite them

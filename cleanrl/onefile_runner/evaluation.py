@@ -1,0 +1,63 @@
+"""Periodic evaluation: the best weights so far, and the early stops that follow from the scores."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .generators import random_state, set_random_state
+
+FIRST_SEED = 10**6  # these seeds choose best.pt, so the final scores use others
+
+
+def undisturbed(evaluate: Callable[..., list[float]]) -> Callable[..., list[float]]:
+    """Decorates a script's `evaluate`, so that it leaves the global generators and the agent's mode as they were."""
+
+    @functools.wraps(evaluate)
+    def keeping_state(agent: Any, *arguments: Any, **options: Any) -> list[float]:
+        with contextlib.ExitStack() as cleanup, torch.no_grad():
+            cleanup.callback(set_random_state, random_state())
+            for module in agent.modules():
+                cleanup.callback(setattr, module, "training", module.training)
+            return evaluate(agent, *arguments, **options)
+
+    return keeping_state
+
+
+class Evaluations:
+    def __init__(self, args: Any) -> None:
+        self.args = args
+        self.step = 0  # of the latest
+        self.scores: list[float] = []  # the mean return of each
+        self.best_weights: dict[str, Tensor] | None = None
+
+    def is_due(self, step: int) -> bool:
+        period = self.args.eval_frequency
+        return period > 0 and step // period > self.step // period
+
+    def is_next_filmed(self) -> bool:
+        return self.args.capture_video and math.log2(len(self.scores) + 1).is_integer()  # numbers 1, 2, 4, 8, ...
+
+    def add(self, step: int, score: float, weights: dict[str, Tensor]) -> None:
+        if score >= max(self.scores, default=-math.inf):
+            self.best_weights = weights
+        self.step = step
+        self.scores.append(score)
+
+    def reason_to_stop(self) -> str:
+        args, scores = self.args, self.scores
+        if scores and args.stop_return is not None and scores[-1] >= args.stop_return:
+            return f"the evaluation reached --stop-return {args.stop_return:g}"
+        if scores and args.stop_patience and len(scores) - 1 - scores.index(max(scores)) >= args.stop_patience:
+            return f"no new best within --stop-patience {args.stop_patience}"
+        return ""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"step": self.step, "scores": self.scores, "best_weights": self.best_weights}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.step, self.scores, self.best_weights = state["step"], state["scores"], state["best_weights"]

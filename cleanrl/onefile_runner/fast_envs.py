@@ -1,0 +1,39 @@
+"""Steps Gymnasium's `SyncVectorEnv` with less overhead, and the same results."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+
+class FastSyncVectorEnv(gym.vector.SyncVectorEnv):
+    def step(self, actions: Any) -> Any:
+        observations, rewards, terminations, truncations = [], [], [], []
+        infos: dict[str, Any] = {}
+        if len(actions) != self.num_envs:
+            raise ValueError(f"{len(actions)} actions for {self.num_envs} environments")
+        for index, env in enumerate(self.envs):
+            obs, reward, terminated, truncated, info = env.step(actions[index])
+            if terminated or truncated:
+                self._add_info(infos, {"final_obs": obs, "final_info": info}, index)
+                obs, info = env.reset()
+            if info:
+                self._add_info(infos, info, index)
+            observations.append(obs)
+            rewards.append(reward)
+            terminations.append(terminated)
+            truncations.append(truncated)
+        batch = np.array(observations, self.single_observation_space.dtype)
+        return batch, np.array(rewards, float), np.array(terminations, bool), np.array(truncations, bool), infos
+
+
+def speed_up(envs: Any) -> None:
+    """Only where it is Gymnasium's own class, with arrays for observations and actions. A subclass may be an edit."""
+    inner = envs.unwrapped
+    takes_arrays = inner.single_action_space.shape is not None
+    if (
+        type(inner) is gym.vector.SyncVectorEnv
+        and isinstance(inner.single_observation_space, gym.spaces.Box)
+        and takes_arrays
+    ):
+        inner.__class__ = FastSyncVectorEnv

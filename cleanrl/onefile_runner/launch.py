@@ -1,0 +1,118 @@
+"""Starts a script, from a command line or from Python, and says how it ended."""
+
+import errno
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import threadpoolctl
+import tyro
+
+from . import format_1
+from .console import report, resume_command, say
+from .errors import BadInput, Stopped, WriteFailed, refusals
+from .flags import flags_set_in, read_command_line, read_table
+from .guard import Guard
+from .memory import explaining_allocations
+from .script import Script
+from .settings import settle
+from .tracking import is_from_wandb
+from .weights import finite_weights
+from .workers import killing_new_workers_on_failure
+
+DISK_FULL = [errno.ENOSPC, errno.EDQUOT, errno.EFBIG]
+
+
+class Launch:
+    """One attempt to train. Its `guard` knows how far that got."""
+
+    def __init__(self, script: Script, words: list[str]) -> None:
+        self.script, self.words = script, words
+        self.guard: Guard | None = None
+
+    def train(self, flags: dict[str, Any]) -> dict[str, Any]:
+        settings = settle(self.script, flags)
+        args = settings.args
+        result_path = Path(args.run_dir or "", "result.json")
+        if settings.has_same_goal() and result_path.exists():
+            report(self.script.path, args, result := read_table(result_path, f"--run-dir {args.run_dir}"))
+            return result
+        guard = self.guard = Guard(self.script, settings, self.words)
+        with (
+            refusals(),
+            explaining_allocations(args),
+            killing_new_workers_on_failure(has_started=lambda: guard.run is not None),
+            threadpoolctl.threadpool_limits(args.num_threads, "blas"),
+        ):
+            try:
+                return self.script.learn(args, guard)
+            except Exception as error:
+                raise_deeper_cause(error, guard)
+                raise
+
+    def explain(self, error: BaseException) -> tuple[int, str] | None:
+        """The exit status and the line for a way of ending that needs no traceback."""
+        guard = self.guard
+        number = guard.signals.number if guard else 0
+        step, saved = (guard.run.global_step, guard.checkpoints.step) if guard and guard.is_under_way else (0, 0)
+        kept = f"The last checkpoint is at step {saved:,}." if saved else "No checkpoint had been saved."
+        if isinstance(error, BadInput):
+            return 2, f"error: {error}"
+        if isinstance(error, KeyboardInterrupt) or number:
+            # The signal may also have killed a compiler or a simulator.
+            side_effect = "" if isinstance(error, KeyboardInterrupt) else f" ({error!r:.200})"
+            message = f"Stopped at step {step:,}{side_effect}. {kept}"
+            if guard and guard.args.run_dir:
+                message += f" To continue: {resume_command(self.script.path, guard.args.run_dir)}"
+            return 128 + (number or signal.SIGINT), message
+        if isinstance(error, FloatingPointError | WriteFailed) or getattr(error, "errno", 0) in DISK_FULL:
+            return 1, f"error: stopped after step {step:,}: {error}. {kept}"
+        return None
+
+
+def raise_deeper_cause(error: Exception, guard: Guard) -> None:
+    """Diverged weights often show first as an error inside torch.distributions."""
+    if guard.args.track and is_from_wandb(error):
+        raise WriteFailed(f"W&B refused the run ({error})") from None
+    if guard.run and isinstance(error, RuntimeError | ValueError):
+        finite_weights(guard.run.agent)
+        if str(error).startswith(("probability tensor contains", "normal expects all elements of std")):
+            raise FloatingPointError("the policy's distribution holds nan") from None
+
+
+def learn(names: dict[str, Any], args: Any) -> dict[str, Any]:
+    """Train the script whose globals are `names`, and return the contents of result.json. `args` is left as it is."""
+    flags = flags_set_in(args)
+    try:
+        return Launch(Script(names), words=[]).train(flags)
+    except format_1.IsFormat1 as old:
+        folder = old.folder
+    status = format_1.resume(folder, flags)
+    if status:  # the old script has printed the cause
+        raise (Stopped if status > 128 else RuntimeError)(f"the run in {folder} ended with status {status}")
+    return read_table(folder / "result.json", f"--run-dir {folder}")
+
+
+def main(names: dict[str, Any], words: list[str] | None) -> int:
+    """Train as the flags say. Returns 0 when finished, 2 on bad input, 128 + n after signal n, and 1 otherwise."""
+    words = sys.argv[1:] if words is None else words
+    launch = Launch(Script(names), words)
+    if "--help" in words or "-h" in words:
+        summary = (names["__doc__"] or "").partition("\n")[0]
+        tyro.cli(launch.script.Args, args=["--help"], description=summary, config=[tyro.conf.DisallowNone])
+    try:
+        flags = read_command_line(launch.script.Args, words)
+        try:
+            launch.train(flags)
+            return 0
+        except format_1.IsFormat1 as old:
+            folder = old.folder
+        return format_1.resume(folder, flags)
+    except (Exception, KeyboardInterrupt) as error:
+        ending = launch.explain(error)
+        if ending is None:
+            raise
+        status, message = ending
+        say(message.replace("\n", " "), is_error=True)
+        return status

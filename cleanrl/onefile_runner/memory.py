@@ -1,0 +1,67 @@
+"""Finds out at the start, and not hours into a run, whether its replay buffer fits in memory and in a checkpoint."""
+
+import contextlib
+import ctypes
+import math
+import os
+import platform
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from .errors import BadInput, require
+
+
+@contextlib.contextmanager
+def explaining_allocations(args: Any) -> Iterator[None]:
+    """NumPy refuses outright a buffer that is beyond any memory."""
+    try:
+        yield
+    except (MemoryError, ValueError) as error:
+        is_refused = isinstance(error, MemoryError) and getattr(args, "buffer_size", None) in getattr(
+            error, "shape", ()
+        )
+        is_absurd = hasattr(args, "buffer_size") and str(error).startswith(("array is too big", "Maximum allowed dim"))
+        if is_refused or is_absurd:
+            raise BadInput(f"--buffer-size {args.buffer_size} does not fit in memory; lower it") from None
+        raise
+
+
+def replay_bytes(pieces: dict[str, Any], args: Any) -> float:
+    """What the pieces' arrays of --buffer-size rows will take. NumPy's zeros take memory only as they are filled."""
+    held = [value for piece in pieces.values() for value in getattr(piece, "__dict__", {}).values()]
+    held += [part for value in held if isinstance(value, list | tuple) for part in value]
+    columns = [value for value in held if isinstance(value, np.ndarray) and value.shape[:1] == (args.buffer_size,)]
+    return sum(column.nbytes for column in columns) * min(1, args.total_timesteps / args.buffer_size)
+
+
+def require_room(pieces: dict[str, Any], args: Any, folder: Path) -> None:
+    if not hasattr(args, "buffer_size"):
+        return
+    size = replay_bytes(pieces, args)
+    needs = f"--buffer-size {args.buffer_size} needs {size / 1e9:.3g} GB"
+    limits = [psutil.virtual_memory().total, int(os.environ.get("SLURM_MEM_PER_NODE", 0)) * 2**20 or math.inf]
+    with contextlib.suppress(OSError, ValueError):  # a container's own limit, if it has one
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    memory = min(limits) - psutil.Process().memory_info().rss
+    require(size < memory, f"{needs} of memory and {memory / 1e9:.3g} GB are left; lower it")
+
+    folder = folder.absolute()
+    disk = shutil.disk_usage(next(path for path in [folder, *folder.parents] if os.path.exists(path))).free
+    disk += sum(path.stat().st_size for path in folder.glob("checkpoint.pt*"))
+    require(
+        2 * size < disk,  # the last checkpoint stays until the next one is whole
+        f"{needs} on disk, twice over, and {disk / 1e9:.3g} GB are free; lower it, or choose another --run-dir",
+    )
+
+
+def reuse_freed_memory() -> None:
+    """By default glibc hands each large tensor back to the system, and the next update waits for new pages."""
+    if platform.libc_ver()[0] == "glibc":
+        libc, trim_threshold, mmap_max = ctypes.CDLL(None), -1, -4
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, 2**30)

@@ -1,0 +1,20 @@
+"""What a script calls: version 1 of the interface.
+
+Users' copies of scripts outlive releases. So these functions and `Guard`'s methods keep their signatures, and what the
+runner reads of a script keeps its meaning:
+
+- its globals `Args`, `COMPILE_FROM_STEPS`, `make_envs`, `evaluate` and `learn`;
+- of its `Run`: `agent`, `bar`, `cleanup`, `device`, `envs`, `folder`, `global_step`, `id`, `log`, `replayed`, `rng`,
+  `started`, `tensor` and `wandb`;
+- of its `Episodes`: `seed`, `episode`, and the "episode" entry that a game's last step puts in `info`.
+
+A change that would break one of these goes into a `v2` beside this module.
+"""
+
+from .evaluation import undisturbed
+from .guard import Guard
+from .launch import learn, main
+from .loading import make
+from .recording import record
+
+__all__ = ["Guard", "learn", "main", "make", "record", "undisturbed"]
