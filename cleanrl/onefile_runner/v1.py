@@ -15,6 +15,7 @@ from .evaluation import undisturbed
 from .guard import Guard
 from .launch import learn, main
 from .loading import make
+from .pools import check_atari_pool, check_procgen_pool
 from .recording import record
 
-__all__ = ["Guard", "learn", "main", "make", "record", "undisturbed"]
+__all__ = ["Guard", "check_atari_pool", "check_procgen_pool", "learn", "main", "make", "record", "undisturbed"]
