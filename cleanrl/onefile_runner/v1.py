@@ -13,9 +13,25 @@ A change that would break one of these goes into a `v2` beside this module.
 
 from .evaluation import undisturbed
 from .guard import Guard
+from .images import import_ale, require_images
 from .launch import learn, main
 from .loading import make
+from .parallel_envs import require_a_small_rollout, require_finite_rewards, with_explanations
 from .pools import check_atari_pool, check_procgen_pool
 from .recording import record
 
-__all__ = ["Guard", "check_atari_pool", "check_procgen_pool", "learn", "main", "make", "record", "undisturbed"]
+__all__ = [
+    "Guard",
+    "check_atari_pool",
+    "check_procgen_pool",
+    "import_ale",
+    "learn",
+    "main",
+    "make",
+    "record",
+    "require_a_small_rollout",
+    "require_finite_rewards",
+    "require_images",
+    "undisturbed",
+    "with_explanations",
+]
