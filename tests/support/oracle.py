@@ -26,6 +26,16 @@ def weights(*modules):
     return [weight for module in modules for weight in module.parameters()]
 
 
+def descend(optimizer, loss, max_grad_norm=None):
+    """One step of an optimizer, as a script's loop takes it."""
+    own_weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    optimizer.zero_grad()
+    loss.backward(inputs=own_weights)
+    if max_grad_norm is not None:
+        torch.nn.utils.clip_grad_norm_(own_weights, max_grad_norm)
+    optimizer.step()
+
+
 def pair_up_gaussian_heads(agent, actor, noise, monkeypatch):
     """Make their actor end as ours does, and always draw `noise`."""
     # Theirs has a head each for the mean and the log standard deviation, and does not squash the second.
