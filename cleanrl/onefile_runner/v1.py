@@ -18,6 +18,7 @@ from .launch import learn, main
 from .loading import make
 from .parallel_envs import require_a_small_rollout, require_finite_rewards, with_explanations
 from .pools import check_atari_pool, check_procgen_pool
+from .memory import require_bytes
 from .recording import record
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "main",
     "make",
     "record",
+    "require_bytes",
     "require_a_small_rollout",
     "require_finite_rewards",
     "require_images",
