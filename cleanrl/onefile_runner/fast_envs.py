@@ -18,13 +18,23 @@ class FastSyncVectorEnv(gym.vector.SyncVectorEnv):
                 self._add_info(infos, {"final_obs": obs, "final_info": info}, index)
                 obs, info = env.reset()
             if info:
-                self._add_info(infos, info, index)
+                self.add_info(infos, info, index)
             observations.append(obs)
             rewards.append(reward)
             terminations.append(terminated)
             truncations.append(truncated)
         batch = np.array(observations, self.single_observation_space.dtype)
         return batch, np.array(rewards, float), np.array(terminations, bool), np.array(truncations, bool), infos
+
+    def add_info(self, infos: dict[str, Any], info: dict[str, Any], index: int) -> None:
+        """As Gymnasium does, with a short cut for floats."""
+        for key, value in info.items():
+            if type(value) is not float:
+                self._add_info(infos, {key: value}, index)
+                continue
+            if key not in infos:
+                infos[key], infos["_" + key] = np.zeros(self.num_envs), np.zeros(self.num_envs, bool)
+            infos[key][index], infos["_" + key][index] = value, True
 
 
 def speed_up(envs: Any) -> None:
@@ -37,3 +47,16 @@ def speed_up(envs: Any) -> None:
         and takes_arrays
     ):
         inner.__class__ = FastSyncVectorEnv
+        for env in inner.envs:
+            shorten_wrappers(env)
+
+
+def shorten_wrappers(env: Any) -> None:
+    """Take detours out of Gymnasium's own wrappers, which cost as much as the step of a small task."""
+    while isinstance(env, gym.Wrapper):
+        if type(env.env) is gym.wrappers.OrderEnforcing and env.env.has_reset:  # it has nothing more to enforce
+            env.env = env.env.env
+        space = env.env.observation_space
+        if type(env) is gym.wrappers.FlattenObservation and type(space) is gym.spaces.Box:
+            env.func = lambda obs, space=space: np.array(obs, space.dtype).ravel()
+        env = env.env

@@ -40,17 +40,20 @@ def replay_bytes(pieces: dict[str, Any], args: Any) -> float:
 
 
 def require_room(pieces: dict[str, Any], args: Any, folder: Path) -> None:
-    if not hasattr(args, "buffer_size"):
-        return
-    size = replay_bytes(pieces, args)
-    needs = f"--buffer-size {args.buffer_size} needs {size / 1e9:.3g} GB"
+    if hasattr(args, "buffer_size"):
+        require_bytes(replay_bytes(pieces, args), f"--buffer-size {args.buffer_size}", folder)
+
+
+def require_bytes(size: float, cause: str, folder: Path | str) -> None:
+    """`size` bytes must fit in memory, and in the checkpoints in `folder`. `cause` is the flag that sets the size."""
+    needs = f"{cause} needs {size / 1e9:.3g} GB"
     limits = [psutil.virtual_memory().total, int(os.environ.get("SLURM_MEM_PER_NODE", 0)) * 2**20 or math.inf]
     with contextlib.suppress(OSError, ValueError):  # a container's own limit, if it has one
         limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
     memory = min(limits) - psutil.Process().memory_info().rss
     require(size < memory, f"{needs} of memory and {memory / 1e9:.3g} GB are left; lower it")
 
-    folder = folder.absolute()
+    folder = Path(folder).absolute()
     disk = shutil.disk_usage(next(path for path in [folder, *folder.parents] if os.path.exists(path))).free
     disk += sum(path.stat().st_size for path in folder.glob("checkpoint.pt*"))
     require(

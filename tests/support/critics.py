@@ -26,7 +26,7 @@ def worth(script, agent, episode):
         actions, _ = agent.sample(obs, torch.zeros(1, agent.action_size))
         return agent.critics(obs, actions).mean().item()
     if hasattr(agent, "return_statistics"):
-        return script.module.unscale(agent.value(agent.view(obs)), agent.return_statistics)[0, 0].item()
+        return script.module.unscale(agent.value(agent.view(obs)), agent.return_statistics)[0].item()
     if hasattr(agent, "is_option"):
         obs = torch.cat([obs, torch.ones(1, agent.is_option.sum())], dim=1)
     if hasattr(agent, "policy_and_value"):
