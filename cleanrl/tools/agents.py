@@ -4,8 +4,7 @@ import argparse
 import contextlib
 import os
 import sys
-import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
@@ -13,8 +12,8 @@ from typing import Any
 
 from cleanrl.tools.errors import BadInput
 from cleanrl.tools.run_folder import RunFolder, open_run
-from cleanrl.tools.scripts import import_source, read_source
-from cleanrl.tools.trust import is_bundled, reasons_to_distrust
+from cleanrl.tools.scripts import import_source, read_source, script_errors
+from cleanrl.tools.trust import bundled_name, reasons_to_distrust
 
 # How a run was trained is not how it is played: here it is on the CPU, in one process, and records nothing.
 PLAYING_FLAGS = {"device": "cpu", "async_envs": False, "compile": False, "track": False, "capture_video": False}
@@ -75,21 +74,15 @@ def load_run(path: str | os.PathLike[str], *, best: bool = False, trust: bool = 
     return LoadedRun(script, args, agent, weights)
 
 
-@contextlib.contextmanager
-def script_errors(script: ModuleType) -> Iterator[None]:
-    """A script cannot import our `BadInput`, so it has a class of its own. Turn that into ours."""
-    try:
-        yield
-    except getattr(script, "BadInput", ()) as error:
-        raise BadInput(str(error)) from None
-
-
 def find_weights(folder: RunFolder, best: bool) -> Path:
     path = folder.path / ("best.pt" if best else "model.pt")
     if path.is_file():
         return path
     if folder.args.get("save_model") is False:
         raise BadInput(f"{folder.path} was trained with --no-save-model, so it has no {path.name}; train without that")
+    if not folder.had_runner:
+        mend = "leave out --best" if best else "wait for its end, or train again"
+        raise BadInput(f"{path} is missing: without the runner a run writes only model.pt, as it ends; {mend}")
     if best:
         raise BadInput(f"{path} is missing: a run writes it at its first periodic evaluation; leave out --best")
     raise BadInput(f"{path} is missing; restore it, or resume the run")
@@ -104,7 +97,7 @@ def import_run_script(folder: RunFolder, trust: bool) -> ModuleType:
         mend = "if you made the run or have checked this, pass --trust (in Python, trust=True)"
         raise BadInput(f"{folder.path} was not opened: {', and '.join(reasons)}; {mend}")
     # An edited script may import its author's modules. The run folder itself is never searched.
-    if not is_bundled(source) and os.getcwd() not in sys.path:
+    if not bundled_name(source) and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
         return import_source(source, path)
@@ -126,17 +119,12 @@ def read_args(script: ModuleType, folder: RunFolder) -> Any:
 
 
 def load_weights(agent: Any, path: Path) -> None:
-    import torch
+    from onefile_runner.files import load_tensors  # which imports torch
 
     try:
-        # One open file serves both reads, since a run that is still training may replace it.
-        with path.open("rb") as file:
-            if zipfile.ZipFile(file).testzip():  # torch would load damaged numbers without a word
-                raise ValueError("a checksum is wrong")
-            file.seek(0)
-            weights = torch.load(file, map_location="cpu", weights_only=True)
-    except Exception:  # a damaged file can fail in any way
-        raise BadInput(f"{path} is damaged, or holds more than tensors; restore it from a backup") from None
+        weights = load_tensors(path, f"{path} is damaged, or holds more than tensors; restore it from a backup")
+    except PermissionError as error:
+        raise BadInput(f"cannot read {path} ({error.strerror}); ask its owner for access") from None
     try:
         agent.load_state_dict(weights)
     except (RuntimeError, TypeError, AttributeError):

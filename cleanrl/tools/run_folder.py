@@ -8,8 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from cleanrl.tools.errors import BadInput
+from cleanrl.tools.scripts import read_source
+from cleanrl.tools.trust import bundled_name
 
 NEWEST_FORMAT = 2
+EVENT_FILE_PREFIX = "events.out.tfevents"
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -27,6 +30,7 @@ class RunFolder:
     path: Path
     args: dict[str, Any]
     meta: dict[str, Any]
+    had_runner: bool = True  # if not, its log is TensorBoard's alone, and `meta` is what could be inferred
 
     def result(self) -> dict[str, Any] | None:
         """result.json, or None while the run is unfinished."""
@@ -53,7 +57,17 @@ class RunFolder:
 
 
 def is_run(path: Path) -> bool:
-    return (path / "args.json").is_file() and (path / "meta.json").is_file()
+    return (path / "args.json").is_file() and ((path / "meta.json").is_file() or ran_alone(path))
+
+
+def ran_alone(path: Path) -> bool:
+    """Whether a script made this folder without the runner. Other programs write an args.json too, so ask for more."""
+    if not ((path / "script.py").is_file() and any(path.glob(f"{EVENT_FILE_PREFIX}*"))):
+        return False
+    try:
+        return {"env_id", "exp_name", "env_kwargs", "run_dir"} <= read_json(path / "args.json").keys()
+    except BadInput:
+        return False
 
 
 def is_finished(path: Path) -> bool:
@@ -63,7 +77,11 @@ def is_finished(path: Path) -> bool:
 def open_run(path: str | os.PathLike[str]) -> RunFolder:
     folder = Path(path)
     if not is_run(folder):
-        raise BadInput(f"{folder} is not a run folder; name one that holds args.json and meta.json")
+        raise BadInput(f"{folder} is not a run folder; name one that holds a run's args.json and script.py")
+    if not (folder / "meta.json").is_file():
+        args = read_json(folder / "args.json")
+        script = bundled_name(read_source(folder / "script.py")) or f"{args['exp_name']}.py"  # by default its stem
+        return RunFolder(folder, args, {"format": 2, "script": script}, had_runner=False)
     meta = read_json(folder / "meta.json")
     if not isinstance(meta.get("format"), int):
         raise BadInput(f"{folder} is not a run folder: its meta.json names no format")

@@ -1,14 +1,15 @@
 """Finds the bundled scripts, and imports any script from its file."""
 
+import contextlib
 import os
 import sys
-import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
-import cloudpickle
-
+import onefile_runner.script
 from cleanrl.tools.errors import BadInput
+from onefile_runner.errors import refusals
 
 PUBLIC_NAMES = ["Args", "make_envs", "Agent", "evaluate"]
 
@@ -34,16 +35,18 @@ def load_script(path: str | os.PathLike[str]) -> ModuleType:
 
 
 def import_source(source: bytes, path: Path) -> ModuleType:
-    """Run exactly `source` as a new module. Python's own loader would read and write a __pycache__ beside `path`."""
-    script = ModuleType(f"onefile_script_{uuid.uuid4().hex}")
-    script.__file__ = str(path.resolve())
-    sys.modules[script.__name__] = script  # dataclasses and torch.compile look it up there
-    try:
-        exec(compile(source, script.__file__, "exec"), vars(script))
-        if missing := [name for name in PUBLIC_NAMES if not hasattr(script, name)]:
-            raise BadInput(f"{path} does not define {', '.join(missing)}; a script keeps {', '.join(PUBLIC_NAMES)}")
-    except BaseException:
-        del sys.modules[script.__name__]
-        raise
-    cloudpickle.register_pickle_by_value(script)  # the workers of --async-envs cannot import it by this name
+    """Run exactly `source` as a new module, which must have the names that tools use."""
+    script = onefile_runner.script.import_source(source, path)
+    if missing := [name for name in PUBLIC_NAMES if not hasattr(script, name)]:
+        raise BadInput(f"{path} does not define {', '.join(missing)}; a script keeps {', '.join(PUBLIC_NAMES)}")
     return script
+
+
+@contextlib.contextmanager
+def script_errors(script: ModuleType) -> Iterator[None]:
+    """Turn a script's refusals into `BadInput`: its asserts about flags or, in format 1, its own class of that name."""
+    try:
+        with refusals():
+            yield
+    except getattr(script, "BadInput", ()) as error:
+        raise BadInput(str(error)) from None

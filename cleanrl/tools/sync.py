@@ -1,4 +1,4 @@
-"""`cleanrl sync FILE`: same name, same text. Copies FILE's bookkeeping and shared definitions to its neighbours."""
+"""`cleanrl sync FILE`: same name, same text. Copies FILE's common part and shared definitions to its neighbours."""
 
 import argparse
 import ast
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def read_script(path: Path) -> tuple[str, str] | None:
-    """The algorithm and the bookkeeping of a script, or None for a file that has no bookkeeping."""
+    """A script's algorithm and its common part, which starts at the marker. None for a file that has no marker."""
     try:
         text = path.read_text(encoding="utf-8-sig")
         marker = MARKER.search(text)
@@ -76,38 +76,40 @@ def undefined_names(code: str) -> set[str]:
 
 def synced(source: tuple[str, str], target: tuple[str, str]) -> tuple[str, list[str]]:
     """The target's text with the source's versions in it, and the names of what changed."""
-    algorithm, bookkeeping = target[0], source[1]
-    changed = ["the bookkeeping"] if target[1] != bookkeeping else []
+    algorithm, common = target[0], source[1]
+    changed = ["the common part"] if target[1] != common else []
     ours, theirs = shared_definitions(source[0]), shared_definitions(algorithm)
     for name, text in theirs.items():
         if ours.get(name, text) != text:
             algorithm = algorithm.replace("\n" + text, "\n" + ours[name], 1)
             changed.append(name)
     if not changed:
-        return algorithm + bookkeeping, changed
+        return algorithm + common, changed
 
     # The new versions may lean on imports, constants and helpers that only the source has.
     ours = constants(source[0]) | ours
-    missing = undefined_names(algorithm + bookkeeping)
+    missing = undefined_names(algorithm + common)
     while helpers := [name for name in ours if name in missing]:
         first_user = next((ours[name] for name in changed if name in ours), "\ndef train(")
         position = algorithm.index(first_user.lstrip("\n"))
         algorithm = algorithm[:position] + "".join(ours[name] + "\n\n" for name in helpers) + algorithm[position:]
         changed = helpers + changed
-        missing = undefined_names(algorithm + bookkeeping)
+        missing = undefined_names(algorithm + common)
     statements = [statement for name, statement in imports(source[0]).items() if name in missing]
     if statements:
         algorithm = re.sub(
             r"^(?=import |from \S+ import )", "".join(statements), algorithm, count=1, flags=re.MULTILINE
         )
         changed.append("imports")
-    return algorithm + bookkeeping, changed
+    return algorithm + common, changed
 
 
 def run(options: argparse.Namespace) -> int:
     source = read_script(options.file)
     if source is None:
-        raise BadInput(f"{options.file} has no '# ---- Episodes, logs and flags:' marker; name one of the scripts")
+        raise BadInput(
+            f"{options.file} has no '# ---- Episodes, logs and flags:' marker; name a script of this release"
+        )
     # Read them all before writing any, so that one broken file leaves everything as it was.
     neighbours = {path: read_script(path) for path in sorted(options.file.parent.glob("*.py"))}
     updates = {path: synced(source, script) for path, script in neighbours.items() if script}

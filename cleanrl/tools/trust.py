@@ -9,19 +9,25 @@ from pathlib import Path
 from typing import Any
 
 from cleanrl.tools.scripts import bundled_scripts
-from onefile_runner.released import RELEASED_LIST, checksum, released_checksums
+from onefile_runner.released import RELEASED_LIST, checksum
+
+
+def released_scripts() -> dict[str, str]:
+    """The file name of each script of any release, by checksum."""
+    return dict(re.findall(r"^(\w+) +(\S+)", RELEASED_LIST.read_text(encoding="utf-8"), re.MULTILINE))
 
 
 def unlisted_scripts() -> dict[str, Path]:
     """The bundled scripts that the list lacks, by checksum."""
-    released = released_checksums()
+    released = released_scripts()
     bundled = {checksum(path.read_bytes()): path for path in bundled_scripts()}
     return {digest: path for digest, path in bundled.items() if digest not in released}
 
 
-def is_bundled(source: bytes) -> bool:
-    """Whether this is one of our scripts, today's or an earlier release's."""
-    return checksum(source) in {*released_checksums(), *unlisted_scripts()}
+def bundled_name(source: bytes) -> str | None:
+    """The file name of this script if it is one of ours, today's or an earlier release's."""
+    digest = checksum(source)
+    return released_scripts().get(digest) or getattr(unlisted_scripts().get(digest), "name", None)
 
 
 def texts_in(value: Any) -> Iterator[str]:
@@ -35,7 +41,7 @@ def texts_in(value: Any) -> Iterator[str]:
 
 def reasons_to_distrust(source: bytes, flags: dict[str, Any]) -> Iterator[str]:
     """What opening this run would do beyond running our own code. Its texts are quoted, so they cannot pose as ours."""
-    if not is_bundled(source):
+    if not bundled_name(source):
         yield "its script.py is not a bundled script, and would run as code"
     env_id = str(flags.get("env_id", ""))
     if ":" in env_id:

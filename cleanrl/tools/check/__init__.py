@@ -8,6 +8,9 @@ import textwrap
 from pathlib import Path
 
 from cleanrl.tools.errors import BadInput
+from cleanrl.tools.sync import MARKER
+
+FORMAT_1_MARKER = re.compile(r"^# =+\n# Bookkeeping:", re.MULTILINE)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,9 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def suspect_lines(path: Path, pattern: str) -> list[str]:
     """The lines of a script's algorithm that match, as `file:line: code`."""
-    from cleanrl.tools.sync import MARKER
-
-    algorithm = MARKER.split(path.read_text(encoding="utf-8-sig"))[0]
+    algorithm = FORMAT_1_MARKER.split(MARKER.split(path.read_text(encoding="utf-8-sig"))[0])[0]
     numbered = enumerate(algorithm.split("\n"), start=1)
     return [f"{path}:{number}: {line.strip()}" for number, line in numbered if re.search(pattern, line)]
 

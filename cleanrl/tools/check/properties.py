@@ -1,7 +1,7 @@
 """The properties that `cleanrl check` tests, how each is judged, and where to look when it fails."""
 
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,13 +21,13 @@ REWARD = Property(
     "learns from reward",
     "Check the sign of each loss, that the optimizer holds the right weights and steps, and that each reward is stored "
     "with the action that earned it.",
-    r"\.minimize\(|\.step\(\)|\.backward\(|^def \w*policy_loss|^def soft_value|= Adam\(",
+    r"\.minimize\(|\.step\(\)|\.backward\(|^def \w*policy_loss|^def soft_value|\bAdam\w*\(|\bRMSprop\(",
 )
 OBSERVATION = Property(
     "uses its observation",
     "Check that the observation stored with an action is the one from before it, that shuffling keeps rows together, "
     "and that no loss broadcasts (batch, 1) against (batch,).",
-    r"\.append\(\(\w*obs|buffer\.add\(|^\s+obs = next_obs|^def minibatches|def sample\(self, count",
+    r"\.append\(\(|buffer\.add\(|^\s+(obs|seen) = next_|randperm\(|^def minibatches|def sample\(self, count",
 )
 DELAY = Property(
     "credits delayed reward",
@@ -38,12 +38,12 @@ TIME_LIMIT = Property(
     "bootstraps at a time limit",
     "Only `terminated` may mask the next value. That value must come from the episode's true last observation "
     "(true_next_obs), not from the first one of the next episode, and from a critic that is trained.",
-    r"~\(?terminated|\.append\(\(obs|buffer\.add\(",
+    r"~\(?(batch\.)?terminated|true_next_obs\(|\.append\(\(|buffer\.add\(",
 )
 TERMINATION = Property(
     "does not bootstrap at termination",
     "Check that `terminated` is stored, and that it zeroes the next value even when `truncated` is also true.",
-    r"gamma \* next_values|\.append\(\(obs|buffer\.add\(",
+    r"gamma \* next_values|~batch\.terminated|\.append\(\(|buffer\.add\(",
 )
 SEPARATION = Property(
     "keeps episodes apart",
@@ -53,12 +53,12 @@ SEPARATION = Property(
 SEED = Property(
     "repeats from a seed",
     "Draw random numbers from run.rng or torch, and keep the clock and unseeded generators out of training.",
-    r"default_rng\(|Random\(|Generator\(|\.seed\(|\btime\.|urandom|\.sample\(\)",
+    r"default_rng\(|Random\(|Generator\(|\.seed\(|\btime\.\w|urandom|space\.sample\(|\brandom\.\w+\(",
 )
 RESUME = Property(
     "resumes exactly",
-    "Whatever carries over between iterations (networks, optimizers, buffers, counters) must be named in run.start, "
-    "or be computed from run.global_step.",
+    "Whatever carries over between iterations (networks, optimizers, schedules, buffers, counters) must be named in "
+    "run.start, or be computed from run.global_step.",
     r"run\.start\(",
 )
 PROPERTIES = [REWARD, OBSERVATION, DELAY, TIME_LIMIT, TERMINATION, SEPARATION, SEED, RESUME]
@@ -84,35 +84,52 @@ HALLS = {
 }
 
 
-def examine(trials: Trials) -> Iterator[tuple[Property, str | None]]:
-    """Each property in turn, with what was seen to go wrong, or None if it holds."""
+def examine(trials: Trials, wanted: Collection[Property] = PROPERTIES) -> Iterator[tuple[Property, str | None]]:
+    """Each `wanted` property in turn, with what was seen to go wrong, or None if it holds."""
     answers = [0, 1, 1, 0]
+    behind_doors = [tested for tested in [DELAY, TIME_LIMIT, TERMINATION, SEPARATION] if tested in wanted]
 
     def stop_and_resume() -> Path:
         trials.train("stopped", Walk, 0.8, stop_early=True)
         return trials.train("stopped", Walk, 0.8)
 
     pool = ThreadPoolExecutor(min(usable_cores(), 4))
+    runs: dict[str, Future[Path]] = {}
     try:
-        # The same first weights must learn each answer, so that luck cannot pass for learning. There are two
-        # observations, since batch normalisation magnifies rounding errors when its input never varies.
-        bandits = [pool.submit(trials.train, f"bandit-{best}", Quiz, 0.6, answers=[best] * 2) for best in [0, 1]]
-        quiz = pool.submit(trials.train, "quiz", Quiz, 1, answers=answers)
-        doors = pool.submit(trials.train, "doors", Doors, 6)
-        walks = [pool.submit(trials.train, name, Walk, 0.8) for name in ["walk", "walk-again"]]
-        resumed = pool.submit(stop_and_resume)
+        if REWARD in wanted:
+            # The same first weights must learn each answer, so that luck cannot pass for learning. There are two
+            # observations, since batch normalisation magnifies rounding errors when its input never varies.
+            for best in [0, 1]:
+                runs[f"bandit-{best}"] = pool.submit(trials.train, f"bandit-{best}", Quiz, 0.6, answers=[best] * 2)
+        if OBSERVATION in wanted:
+            runs["quiz"] = pool.submit(trials.train, "quiz", Quiz, 1, answers=answers)
+        if behind_doors:
+            runs["doors"] = pool.submit(trials.train, "doors", Doors, 6)
+        if SEED in wanted or RESUME in wanted:
+            runs["walk"] = pool.submit(trials.train, "walk", Walk, 0.8)
+        if SEED in wanted:
+            runs["walk-again"] = pool.submit(trials.train, "walk-again", Walk, 0.8)
+        if RESUME in wanted:
+            runs["stopped"] = pool.submit(stop_and_resume)
 
-        learned = all(trials.passes(bandit.result(), exam=0) for bandit in bandits)
-        yield REWARD, None if learned else "Of two actions that pay 0 and 1, it did not settle on the one that pays."
-        right = sum(trials.passes(quiz.result(), exam=question) for question in range(len(answers)))
-        yield OBSERVATION, None if right == 4 else f"It took the paying action for only {right} of 4 observations."
-        mistakes = [HALLS[hall] for hall in Doors.HALLS if not trials.passes(doors.result(), exam=hall)]
-        for tested in [DELAY, TIME_LIMIT, TERMINATION, SEPARATION]:
-            yield tested, next((symptom for failed, symptom in mistakes if failed is tested), None)
-        difference = first_difference(walks[0].result(), walks[1].result())
-        yield SEED, difference and f"Two runs with the same seed part ways: {difference}."
-        difference = first_difference(walks[0].result(), resumed.result())
-        yield RESUME, difference and f"A run that was stopped and resumed parts from one that was not: {difference}."
+        if REWARD in wanted:
+            learned = all(trials.passes(runs[f"bandit-{best}"].result(), exam=0) for best in [0, 1])
+            symptom = "Of two actions that pay 0 and 1, it did not settle on the one that pays."
+            yield REWARD, None if learned else symptom
+        if OBSERVATION in wanted:
+            right = sum(trials.passes(runs["quiz"].result(), exam=question) for question in range(len(answers)))
+            yield OBSERVATION, None if right == 4 else f"It took the paying action for only {right} of 4 observations."
+        for tested in behind_doors:
+            halls = [hall for hall in Doors.HALLS if HALLS[hall][0] is tested]
+            mistakes = [HALLS[hall][1] for hall in halls if not trials.passes(runs["doors"].result(), exam=hall)]
+            yield tested, next(iter(mistakes), None)
+        if SEED in wanted:
+            difference = first_difference(runs["walk"].result(), runs["walk-again"].result())
+            yield SEED, difference and f"Two runs with the same seed part ways: {difference}."
+        if RESUME in wanted:
+            difference = first_difference(runs["walk"].result(), runs["stopped"].result())
+            symptom = f"A run that was stopped and resumed parts from one that was not: {difference}."
+            yield RESUME, difference and symptom
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
         trials.kill()

@@ -17,7 +17,8 @@ import torch
 from cleanrl.tools.check import tasks
 from cleanrl.tools.errors import BadInput
 from cleanrl.tools.run_folder import open_run
-from onefile_runner.errors import refusals
+from cleanrl.tools.scripts import script_errors
+from onefile_runner.errors import flag
 
 # Settings under which tiny tasks are learned in seconds. A script is given those that it has flags for.
 QUICK_SETTINGS = {
@@ -88,7 +89,7 @@ def quick_settings(script: ModuleType) -> dict[str, Any]:
 
 def as_flags(settings: dict[str, Any]) -> list[str]:
     texts = {name: json.dumps(value) if isinstance(value, dict) else value for name, value in settings.items()}
-    return [f"--{name.replace('_', '-')}={text}" for name, text in texts.items()]
+    return [f"{flag(name)}={text}" for name, text in texts.items()]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,9 +127,9 @@ def task_form(script: ModuleType) -> TaskForm:
             continue
         settings = quick_settings(script) | form.pose(tasks.env_id(tasks.Walk), {"continuous": continuous})
         try:
-            with refusals():
+            with script_errors(script):
                 script.make_envs(script.Args(**settings)).close()
-        except (BadInput, getattr(script, "BadInput", BadInput)) as error:  # a script of format 1 has its own
+        except BadInput as error:
             reasons.append(str(error))
         else:
             return form
@@ -154,7 +155,7 @@ class Trials:
         self.settings = quick_settings(script)
         self.form = task_form(script)
         self.context: Any = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
-        self.context.set_forkserver_preload([__name__])
+        self.context.set_forkserver_preload([f"{__package__}.preload"])
         self.processes: list[Any] = []
 
     def steps(self, work: float) -> int:
@@ -212,9 +213,10 @@ def first_difference(one: Path, other: Path) -> str | None:
     """Where two runs part, or None if their metrics and final weights are the same bit for bit."""
     rows, other_rows = history(one), history(other)
     for row, other_row in zip(rows, other_rows, strict=False):
-        if row != other_row:
-            tag = next(tag for tag in [*row, *other_row] if row.get(tag) != other_row.get(tag))
-            return f"{tag} differs at step {row['global_step']}"
+        for tag in row | other_row:
+            ours, theirs = row.get(tag), other_row.get(tag)
+            if ours != theirs and repr(ours) != repr(theirs):  # a diagnostic may be NaN in both
+                return f"{tag} differs at step {row['global_step']}"
     if len(rows) != len(other_rows):
         return f"one logged {len(rows)} rows and the other {len(other_rows)}"
     weights, other_weights = [torch.load(run / "model.pt", weights_only=True) for run in (one, other)]

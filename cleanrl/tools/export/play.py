@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from gymnasium.vector.utils import iterate
 
-from cleanrl.tools.agents import LoadedRun, script_errors
+from cleanrl.tools.agents import LoadedRun
 from cleanrl.tools.errors import BadInput
 from cleanrl.tools.export.spaces import ARRAY_SPACES, leaves
+from cleanrl.tools.scripts import script_errors
 
 MOST_BYTES = 2**24  # of all the observations of play, which the check holds several times over
 FEWEST_STEPS = 8
@@ -117,7 +118,7 @@ def steps_that_fit(space: gym.Space) -> int:
 def play(loaded: LoadedRun, count: int, with_raw: bool = True) -> tuple[SeenSteps, RawSteps | None]:
     """Up to `count` steps of the first environment. There are no raw ones unless the script calls `gym.make`."""
     envs, witness = make_witnessed_envs(loaded) if with_raw else (loaded.make_envs(), None)
-    with contextlib.closing(envs), script_errors(loaded.script):
+    with contextlib.closing(envs), script_errors(loaded.script), torch.no_grad():
         seen = SeenSteps(envs.single_observation_space, envs.single_action_space)
         raw = RawSteps(witness.observation_space, witness.action_space) if witness else None
         obs, _ = envs.reset(seed=0)

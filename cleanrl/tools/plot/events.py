@@ -1,8 +1,9 @@
-"""Reads the TensorBoard folders that CleanRL writes."""
+"""Reads TensorBoard's files: those that CleanRL writes, and those of our scripts when they run without the runner."""
 
 import re
 import struct
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,6 @@ from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 from cleanrl.tools.errors import BadInput
 from cleanrl.tools.plot.logged_run import Run, Series
 
-PREFIX = "events.out.tfevents"
 HEADER = struct.Struct("<QI")  # a record's length and that length's checksum; its data and their checksum follow
 FOLDER_NAME = re.compile(r"(?P<env_id>.+?)__(?P<exp_name>.+)__(?P<seed>\d+)__\d+")
 
@@ -51,25 +51,27 @@ def read_flags(paths: list[Path]) -> dict[str, str]:
     return flags
 
 
+def read_tag(paths: list[Path], tag: str) -> Series:
+    started = next((event.wall_time for event in read_events(paths)), 0.0)
+    rows = [
+        (event.step, event.wall_time - started, value.simple_value)
+        for event in read_events(paths, tag)
+        for value in event.summary.value
+        if value.tag == tag and value.HasField("simple_value")
+    ]
+    return Series.from_rows(rows)
+
+
+def list_tags(paths: list[Path]) -> set[str]:
+    values = (value for event in read_events(paths) for value in event.summary.value)
+    return {value.tag for value in values if value.HasField("simple_value")}
+
+
 def open_events(paths: list[Path]) -> Run | None:
     """The run in the event files of one folder, or None if they are not CleanRL's."""
     flags = read_flags(paths)
     environment = flags.get("env_id") or flags.get("gym_id")  # its name in early releases
     if not environment or "exp_name" not in flags:
         return None
-
-    def read(tag: str) -> Series:
-        started = next((event.wall_time for event in read_events(paths)), 0.0)
-        rows = [
-            (event.step, event.wall_time - started, value.simple_value)
-            for event in read_events(paths, tag)
-            for value in event.summary.value
-            if value.tag == tag and value.HasField("simple_value")
-        ]
-        return Series.from_rows(rows)
-
-    def tags() -> set[str]:
-        values = (value for event in read_events(paths) for value in event.summary.value)
-        return {value.tag for value in values if value.HasField("simple_value")}
-
-    return Run(paths[0].parent, f"{flags['exp_name']} (CleanRL)", environment, read, tags, flags)
+    script = f"{flags['exp_name']} (CleanRL)"
+    return Run(paths[0].parent, script, environment, partial(read_tag, paths), partial(list_tags, paths), flags)

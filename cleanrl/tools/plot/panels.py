@@ -11,7 +11,7 @@ from cleanrl.tools.errors import BadInput
 from cleanrl.tools.plot.seeds import Seed, bin_means, bin_numbers
 from cleanrl.tools.plot.statistics import estimate_iqm
 from cleanrl.tools.plot.variants import Groups
-from cleanrl.tools.toml_file import read_toml
+from onefile_runner.flags import read_table
 
 ALL_ENVIRONMENTS = "All environments"
 
@@ -57,7 +57,7 @@ def learning_curve(strata: Strata, bins: int) -> Curve:
 
 def read_references(path: Path, titles: list[str]) -> dict[str, list[float]]:
     """For each environment, the scores that count as 0 and as 1."""
-    references = read_toml(path, "--normalize")
+    references = read_table(path, f"--normalize {path}")
     for title in titles:
         match references.get(title):
             case [int() | float() as low, int() | float() as high] if low != high and math.isfinite(high - low):

@@ -17,7 +17,7 @@ from pydantic_core import from_json
 from cleanrl.tools.errors import BadInput
 from cleanrl.tools.plot import events, monitor
 from cleanrl.tools.plot.logged_run import UNKNOWN_ENVIRONMENT, Run, Series
-from cleanrl.tools.run_folder import RunFolder, is_finished, is_run, open_run
+from cleanrl.tools.run_folder import EVENT_FILE_PREFIX, RunFolder, is_finished, is_run, open_run
 
 
 def fingerprint(folder: Path) -> str:
@@ -51,16 +51,19 @@ def read_tag(folder: RunFolder, tag: str) -> Series:
         ) from None
 
 
-def open_folder(path: Path) -> Run:
+def list_tags(folder: RunFolder) -> set[str]:
+    return {tag for row in folder.metrics() for tag in row} - {"global_step", "wall_seconds"}
+
+
+def open_folder(path: Path, event_files: list[Path]) -> Run:
     folder = open_run(path)
-
-    def tags() -> set[str]:
-        return {tag for row in folder.metrics() for tag in row} - {"global_step", "wall_seconds"}
-
+    read, tags = partial(read_tag, folder), partial(list_tags, folder)
+    if not folder.had_runner:
+        read, tags = partial(events.read_tag, event_files), partial(events.list_tags, event_files)
     script = str(folder.meta.get("script", "script")).removesuffix(".py")
     environment = str(folder.args.get("env_id", UNKNOWN_ENVIRONMENT))
     flags = folder.args | {"source": fingerprint(path)}
-    return Run(path, script, environment, partial(read_tag, folder), tags, flags, is_finished(path))
+    return Run(path, script, environment, read, tags, flags, is_finished(path))
 
 
 def walk(root: Path) -> Iterator[tuple[Path, list[Path]]]:
@@ -83,9 +86,9 @@ def runs_under(root: Path, notes: list[str]) -> Iterator[Run]:
         yield from monitor.open_monitors([root])
     for folder, files in walk(root):
         monitor_files = [path for path in files if path.name.endswith(monitor.SUFFIX)]
-        event_files = [path for path in files if path.name.startswith(events.PREFIX)]
+        event_files = [path for path in files if path.name.startswith(EVENT_FILE_PREFIX)]
         if is_run(folder):
-            yield open_folder(folder)
+            yield open_folder(folder, event_files)
         elif event_files and (run := events.open_events(event_files)):
             yield run
         elif monitor_files:

@@ -1,12 +1,12 @@
 """Reduces each run's log to the few numbers that a figure and a table need, so that memory does not grow with logs."""
 
-import difflib
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from cleanrl.tools.errors import BadInput
 from cleanrl.tools.plot.logged_run import Run, Series
+from onefile_runner.errors import nearest
 
 MOST_POINTS = 5000
 
@@ -58,8 +58,8 @@ def unknown_tag(flag: str, tag: str, runs: list[Run]) -> BadInput:
     tags = sorted({known for run in examples.values() for known in run.tags()})
     if not tags or tag in tags:
         return BadInput(f"{flag} {tag}: no run has logged a value yet; try again once one has")
-    nearest = difflib.get_close_matches(tag, tags, n=1, cutoff=0)[0]
-    return BadInput(f"{flag} {tag}: no run has this tag; did you mean {nearest}? The runs have {', '.join(tags)}")
+    mend = f"did you mean {nearest(tag, tags)}? The runs have {', '.join(tags)}"
+    return BadInput(f"{flag} {tag}: no run has this tag; {mend}")
 
 
 def read_seeds(runs: list[Run], tag: str, score_tag: str, axis: str, last: float, notes: list[str]) -> list[Seed]:

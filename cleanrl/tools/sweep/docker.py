@@ -62,7 +62,7 @@ class Docker(Local):
         # The same paths inside as outside, so that those in flags and logs hold for both.
         for folder in sorted({Path.cwd(), root}):
             arguments.append("--mount=" + as_csv(["type=bind", f"source={folder}", f"target={folder}"]))
-        arguments += [f"--workdir={Path.cwd()}", f"--env=PYTHONPATH={run.import_path}"]
+        arguments += [f"--workdir={Path.cwd()}", f"--env=PYTHONPATH={run.python_path()}"]
         # By name alone, which keeps the W&B key off the command line.
         inherited = [*THREAD_VARIABLES, "PYTHONUNBUFFERED", *(name for name in os.environ if name.startswith("WANDB_"))]
         arguments += [f"--env={name}" for name in inherited]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from cleanrl.tools.errors import BadInput
+from onefile_runner.errors import flag
 
 # Flags that only some back ends can honour. All default to None.
 BACKENDS_OF_FLAG = {
@@ -69,8 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def check_options(options: argparse.Namespace) -> None:
     for name, backends in BACKENDS_OF_FLAG.items():
         if getattr(options, name) is not None and options.backend not in backends:
-            flag = "--" + name.replace("_", "-")
-            raise BadInput(f"{flag} needs --backend {' or '.join(backends)}; add that, or leave {flag} out")
+            raise BadInput(f"{flag(name)} needs --backend {' or '.join(backends)}; add that, or leave {flag(name)} out")
     if (options.wandb_project_name or options.wandb_entity) and not options.track:
         raise BadInput("--wandb-project-name and --wandb-entity need --track; add it, or leave them out")
     if not (options.command or options.status or options.cancel):

@@ -25,8 +25,8 @@ class Worker(NamedTuple):
 
 
 def start_process(run: Run, root: Path, slot: Slot) -> Child:
-    import_path = os.pathsep.join(filter(None, [run.import_path, os.environ.get("PYTHONPATH")]))
-    return Child(run.words(root), root / run.name / state.LOG, slot, PYTHONPATH=import_path)
+    python_path = run.python_path(inherited=os.environ.get("PYTHONPATH", ""))
+    return Child(run.words(root), root / run.name / state.LOG, slot, PYTHONPATH=python_path)
 
 
 class Pool:

@@ -15,7 +15,7 @@ from cleanrl.tools.sweep.variant import Variant
 
 def earlier_releases(root: Path, script: Path) -> list[bytes]:
     """The other releases of `script` that are frozen in `root`. There are none unless it is a bundled one, unedited."""
-    typed, released = trust.checksum(read_input(script, "--command")), trust.released_checksums()
+    typed, released = trust.checksum(read_input(script, "--command")), set(trust.released_scripts())
     bundled = [trust.checksum(path.read_bytes()) for path in trust.bundled_scripts() if path.name == script.name]
     if typed not in bundled or typed not in released:  # the second holds for an edit made in cleanrl/ itself
         return []

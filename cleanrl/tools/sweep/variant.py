@@ -7,11 +7,13 @@ that are still waiting either.
 
 import hashlib
 import itertools
+import os
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import onefile_runner
 from cleanrl.tools.sweep import torchrun
 from cleanrl.tools.sweep.commands import Flags, spelled_out
 from cleanrl.tools.sweep.files import read_config, read_input, replace_file
@@ -34,6 +36,12 @@ class Run:
         config = [f"--config={root / self.config}"] if self.config else []
         place = [f"--run-dir={root / self.name}", "--resume"]
         return [*self.launcher, str(root / self.script), *self.flags, *config, *place]
+
+    def python_path(self, inherited: str = "") -> str:
+        """The frozen script's PYTHONPATH. In a clone, which may not be installed, it ends with the runner's folder."""
+        home = Path(onefile_runner.__file__).resolve().parents[1]
+        is_clone = home == Path(__file__).resolve().parents[2]  # else it is site-packages, which must not move forward
+        return os.pathsep.join(filter(None, [self.import_path, inherited, str(home) if is_clone else ""]))
 
 
 class Variant:

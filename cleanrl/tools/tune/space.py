@@ -1,6 +1,5 @@
 """Search spaces: from the command line, from a TOML file, or the default of a script's family."""
 
-import difflib
 import json
 import math
 import tomllib
@@ -10,7 +9,8 @@ from typing import Any, NamedTuple
 
 from cleanrl.tools.errors import BadInput
 from cleanrl.tools.sweep.plan import SET_BY_SWEEP
-from cleanrl.tools.toml_file import read_toml
+from onefile_runner.errors import nearest
+from onefile_runner.flags import read_table
 
 KINDS = ["float", "log", "int", "log-int", "choice"]
 SET_BY_TUNE = SET_BY_SWEEP | {"env-id": "--env-ids"}
@@ -73,7 +73,7 @@ def read_space(file: Path | None, params: list[list[str]]) -> Space:
     """What the user asked to search, which may be nothing. --param wins over the file."""
     space = {}
     if file is not None:
-        space = space_from_table(read_toml(file, "--space"), f"--space {file}")
+        space = space_from_table(read_table(file, f"--space {file}"), f"--space {file}")
         if not space:
             raise BadInput(f"--space {file} is empty; add a line such as learning-rate = {{ log = [1e-5, 1e-2] }}")
     for name, *words in params:
@@ -98,8 +98,8 @@ def space_for_script(asked: Space, flags: Collection[str], fixed: Collection[str
     """`asked`, checked against the script's `flags`; if it is empty, the default without the `fixed` flags."""
     for name in asked:
         if name not in flags:
-            nearest = difflib.get_close_matches(name, flags, n=1, cutoff=0)[0]
-            raise BadInput(f"the space names {name}, which is no flag of the script; did you mean {nearest}?")
+            mend = f"did you mean {nearest(name, flags)}?"
+            raise BadInput(f"the space names {name}, which is no flag of the script; {mend}")
     space = asked or default_space(flags, fixed)
     if not space:
         raise BadInput("this command has no default space; give one, as in --param learning-rate log 1e-5 1e-2")
