@@ -16,8 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from cleanrl.tools.errors import BadInput
 from cleanrl.tools.run_folder import RunFolder, open_run
+from onefile_runner.errors import BadInput, flag
 
 RESULTS = Path(__file__).parents[1] / "results"
 CURVES = ["charts/episodic_return", "charts/success", "eval/mean_return"]
@@ -36,10 +36,13 @@ def changed_flags(run: RunFolder) -> list[str]:
     if (run.args["config"] or "").startswith("benchmark/tuned/"):
         words = ["--config", run.args["config"]]
         defaults |= tomllib.loads((RESULTS.parents[1] / run.args["config"]).read_text(encoding="utf-8"))
-    for name, value in run.args.items():
-        if name not in LEFT_OUT and value != defaults[name]:
-            words += [script.flag(name), value if isinstance(value, str) else json.dumps(value)]
-    if "peer" not in run.meta and run.args["compile"] != (run.args["total_timesteps"] >= script.COMPILE_FROM_STEPS):
+    for name, default in defaults.items():  # in today's order, which is not that of a run of format 1
+        value = run.args.get(name, default)
+        if name not in LEFT_OUT and value != default:
+            words += [flag(name), value if isinstance(value, str) else json.dumps(value)]
+    is_usual = run.args["compile"] == (run.args["total_timesteps"] >= script.COMPILE_FROM_STEPS)
+    is_accelerated = run.meta.get("accelerated", True)  # --no-compile turns that off too, however short the run
+    if "peer" not in run.meta and not (is_usual and is_accelerated):
         words.append("--compile" if run.args["compile"] else "--no-compile")
     return words
 
@@ -56,6 +59,8 @@ def curve(run: RunFolder, tag: str, axis: str = "global_step") -> list[list[floa
 
 
 def describe(run: RunFolder, with_seconds: bool) -> dict[str, Any]:
+    if not run.had_runner:
+        raise BadInput(f"{run.path} was made without the runner, so its commit and packages are unknown; run it again")
     result = run.result()
     if result is None:
         raise BadInput(f"{run.path} has not finished; resume it")

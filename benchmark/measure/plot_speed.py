@@ -54,7 +54,7 @@ def made_up_log(flags: dict[str, Any], episode_length: int, log_every: int, rng:
 
 def write_ours(folder: Path, flags: dict[str, Any], rows: list[Row]) -> None:
     (folder / "args.json").write_text(json.dumps(flags))
-    (folder / "meta.json").write_text(json.dumps({"format": 1, "script": SCRIPT.name}))
+    (folder / "meta.json").write_text(json.dumps({"format": 2, "script": SCRIPT.name}))
     (folder / "script.py").write_bytes(SOURCE)
     lines = [json.dumps({"global_step": step, "wall_seconds": step / 125, **values}) + "\n" for step, values in rows]
     (folder / "metrics.jsonl").write_text("".join(lines))

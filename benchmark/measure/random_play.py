@@ -4,12 +4,12 @@ python benchmark/measure/random_play.py SCRIPT [THE SCRIPT'S FLAGS]
 """
 
 import contextlib
-import importlib
 import statistics
 import sys
 from typing import Any
 
 import torch
+from script_flags import script_and_args
 
 
 class RandomAgent(torch.nn.Module):
@@ -23,8 +23,7 @@ class RandomAgent(torch.nn.Module):
 
 
 def random_returns(name: str, flags: list[str]) -> list[float]:
-    script = importlib.import_module(f"cleanrl.{name}")
-    args, *_ = script.resolve_args(flags)
+    script, args = script_and_args(name, flags)
     with contextlib.closing(script.make_envs(args, evaluation=True)) as envs:
         agent = RandomAgent(envs.action_space, args.seed)
     return script.evaluate(agent, args, args.eval_episodes)

@@ -7,13 +7,13 @@ Contenders take turns, and each ratio is formed within one round. Run it while n
 
 import argparse
 import contextlib
-import importlib
 import os
 import statistics
 import tempfile
 import time
 from pathlib import Path
 
+from script_flags import script_and_args
 from speed import Task, time_ours
 
 CONTENDERS = [
@@ -25,8 +25,7 @@ CONTENDERS = [
 
 def stepping_speed(name: str, env_id: str, flags: list[str], steps: int = 400) -> float:
     """Steps a second, summed over the script's games, under random actions."""
-    script = importlib.import_module(f"cleanrl.{name}")
-    args, *_ = script.resolve_args(["--env-id", env_id, *flags])
+    script, args = script_and_args(name, ["--env-id", env_id, *flags])
     with contextlib.closing(script.make_envs(args)) as envs:
         envs.reset(seed=0)
         envs.action_space.seed(0)

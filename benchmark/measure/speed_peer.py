@@ -3,18 +3,18 @@
 python speed_peer.py LIBRARY SCRIPT ENV_ID WARM_UP STEPS [THE SCRIPT'S FLAGS]
 """
 
-import importlib
 import json
 import sys
 import time
 from pathlib import Path
 
 from peers import build_peer
+from script_flags import script_and_args
 
 
 def main() -> None:
     library, script, env_id, warm_up, steps, *flags = sys.argv[1:]
-    args, *_ = importlib.import_module(f"cleanrl.{script}").resolve_args(["--env-id", env_id, *flags])
+    _, args = script_and_args(script, ["--env-id", env_id, *flags])
     model = build_peer(library, script, args)
 
     model.learn(int(warm_up))

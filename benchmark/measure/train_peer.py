@@ -7,7 +7,6 @@ The run folder gets what keep_results.py reads. The final evaluation is the scri
 
 import contextlib
 import dataclasses
-import importlib
 import json
 import sys
 import tempfile
@@ -18,6 +17,10 @@ from typing import Any
 import numpy as np
 import torch
 from peers import build_peer
+from script_flags import script_and_args
+
+from onefile_runner.files import write_json
+from onefile_runner.folder import describe_run
 
 SCRIPTS = ["ppo", "ppo_continuous_action", "a2c", "dqn", "sac_continuous_action", "td3_continuous_action"]
 # Beside the hyperparameters that peers.py passes on, these flags have their effect here.
@@ -79,11 +82,7 @@ def main(words: list[str]) -> None:
     if not words or words[0] not in SCRIPTS:
         raise SystemExit(f"{__doc__}\nSCRIPT is one of {', '.join(SCRIPTS)}.")
     name, *flags = words
-    script = importlib.import_module(f"cleanrl.{name}")
-    try:
-        args, *_ = script.resolve_args(flags)
-    except script.BadInput as error:
-        raise SystemExit(str(error)) from None
+    script, args = script_and_args(name, flags)
     folder = Path(args.run_dir or f"runs/sb3_{name}__{args.seed}__{int(time.time())}")
     if folder.exists():
         raise SystemExit(f"{folder} exists; give --run-dir a new folder")
@@ -92,11 +91,11 @@ def main(words: list[str]) -> None:
         model, rows = train(name, args)
 
     folder.mkdir(parents=True)
-    script.write_json(folder / "args.json", dataclasses.asdict(args) | {"device": "cpu"})
-    script.write_json(folder / "meta.json", script.describe_run(words) | {"peer": "SB3"})
+    write_json(folder / "args.json", dataclasses.asdict(args) | {"device": "cpu"})
+    write_json(folder / "meta.json", describe_run(folder.name, Path(script.__file__), words) | {"peer": "SB3"})
     (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     returns = script.evaluate(PeerAgent(model), args, args.eval_episodes)
-    script.write_json(folder / "result.json", {"eval_returns": returns})
+    write_json(folder / "result.json", {"eval_returns": returns})
     print(f"Final weights: return {np.mean(returns):.1f} in {len(returns)} episodes\nRun folder:    {folder}")
 
 

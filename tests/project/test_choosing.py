@@ -10,6 +10,7 @@ from torch import nn
 import probes
 from catalog import BY_NAME, ROOT, every_script_but_quickly
 from cleanrl.tools.check.trials import TaskForm, quick_settings
+from onefile_runner.errors import BadInput, refusals
 
 PAGE = (ROOT / "docs" / "choosing.md").read_text()
 
@@ -65,8 +66,9 @@ def offer(script, monkeypatch):
         task = form.pose("probes:Shapes-v0", {"observations": "offered", "actions": "offered"})
         args = script.module.Args(**quick_settings(script.module) | task)
         try:
-            envs = script.module.make_envs(args)
-        except script.module.BadInput:
+            with refusals():
+                envs = script.module.make_envs(args)
+        except BadInput:
             return None
         agent = script.module.Agent(args, envs)
         envs.close()

@@ -5,18 +5,21 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
+from functools import partial
 from pathlib import Path
 
 import pytest
 
-from catalog import BY_NAME, ROOT, every_script_but_quickly, result
+from catalog import BY_NAME, ROOT, every_script, result
 
 
 def run(*command, **options):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
 
 
-@every_script_but_quickly("ppo", "sac_continuous_action")
+@pytest.mark.slow
+@every_script
 def test_a_script_copied_alone(script):
     shutil.copy(script.path, "mine.py")
     Path("cleanrl.py").write_text("raise ImportError('a script must not need the package')")
@@ -28,8 +31,8 @@ def test_a_script_copied_alone(script):
     assert result(Path("run"))["global_step"] == settings["total_timesteps"]
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_an_installed_copy_trains(origin):
+def install(origin):
+    """Install the project into site/. Returns a way to run a Python that sees it there, and not in this checkout."""
     source = Path("source").resolve()
     shutil.copytree(ROOT / "cleanrl", source / "cleanrl", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ["pyproject.toml", "README.md", "LICENSE"]:
@@ -42,11 +45,38 @@ def test_an_installed_copy_trains(origin):
         for step in [["init"], ["add", "."], ["-c", "user.name=a", "-c", "user.email=a@b.test", "commit", "-m", "a"]]:
             run("git", *step, cwd=source)
         requirement = f"git+{source.as_uri()}"
-    run(*pip, "install", *offline, "--target", "site", requirement)
+    run(*pip, "install", *offline, "--no-compile", "--target", "site", requirement)
     shutil.rmtree(source)
 
-    environment = os.environ | {"PYTHONPATH": str(Path("site").resolve())}
-    output = run(sys.executable, "-m", "cleanrl.ppo", *BY_NAME["ppo"].flags("CartPole-v1"), env=environment)
+    # -S leaves out the .pth file by which an editable install would lend its runner.
+    folders = [str(Path("site").resolve()), sysconfig.get_path("purelib"), sysconfig.get_path("platlib")]
+    return partial(run, sys.executable, "-S", env=os.environ | {"PYTHONPATH": os.pathsep.join(folders)})
+
+
+def assert_is_played(python, folder):
+    played = python("site/bin/cleanrl", "enjoy", folder, "--episodes", "1")
+    assert f"{result(Path(folder))['eval_returns'][0]:g}" in played
+
+
+def test_the_wheel_serves_a_copy_of_a_script_in_any_folder():
+    python = install("wheel")
+    assert not Path("site/cleanrl/onefile_runner").exists()  # a second copy would have a BadInput of its own
+    Path("elsewhere").mkdir()
+    shutil.copy("site/cleanrl/ppo.py", "elsewhere/mine.py")
+    python("mine.py", *BY_NAME["ppo"].flags("CartPole-v1"), cwd="elsewhere")
+    assert Path("elsewhere/run/checkpoint.pt").exists()  # which only the runner writes
+    assert_is_played(python, "elsewhere/run")
+
+    imports = "import inspect, onefile_runner; from cleanrl.ppo import Adam"
+    places = python("-c", f"{imports}; print(inspect.getfile(onefile_runner)); print(inspect.getfile(Adam))")
+    packages = [Path(place).parent for place in places.splitlines()]
+    assert packages == [Path("site/onefile_runner").resolve(), Path("site/cleanrl").resolve()]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_an_installed_script_trains(origin):
+    python = install(origin)
+    output = python("-m", "cleanrl.ppo", *BY_NAME["ppo"].flags("CartPole-v1"))
     assert re.search(r"Train further: .*site/cleanrl/ppo.py", output)
-    played = run("site/bin/cleanrl", "enjoy", "run", "--episodes", "1", env=environment)
-    assert f"{result(Path('run'))['eval_returns'][0]:g}" in played
+    assert_is_played(python, "run")

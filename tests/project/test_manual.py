@@ -18,6 +18,7 @@ from cleanrl.tools.scripts import bundled_scripts
 ROOT = Path(__file__).parents[2]
 PAGES = sorted((ROOT / "docs/algorithms").glob("*.md"))
 TAG = r"(?:charts|losses|eval)/[\w/{}.-]+"  # in a script, it may be an f-string
+RUNNER = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("cleanrl/onefile_runner/*.py"))
 MEASURED = {json.loads(path.read_bytes())["script"] for path in ROOT.glob("benchmark/results/*.json")}
 EQUATION = re.compile(r"\$\$[^$]+\$\$|\$[^$]+\$")
 each_script = pytest.mark.parametrize("script", bundled_scripts(), ids=lambda path: path.stem)
@@ -56,8 +57,8 @@ def page_of(script):
 
 
 def tags_of(script):
-    """A pattern for each tag that the script logs."""
-    return {re.sub(r"\{.*?\}", r"\\w+", tag) for tag in re.findall(f'"({TAG})"', read(script))}
+    """A pattern for each tag that the script logs, or the runner for it."""
+    return {re.sub(r"\{.*?\}", r"\\w+", tag) for tag in re.findall(f'"({TAG})"', read(script) + RUNNER)}
 
 
 def test_the_real_manual_builds_offline_with_its_equations_and_flags(tmp_path):

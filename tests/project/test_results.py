@@ -36,6 +36,22 @@ def test_a_summary_holds_every_seed_and_a_command_that_repeats_the_runs():
         keep.summarize([*runs, script.train(gamma=0.5)])
 
 
+def test_a_short_run_without_accelerators_is_told_from_one_with_them():
+    keep, script = importlib.import_module("benchmark.measure.keep_results"), BY_NAME["ppo"]
+    short = ["--total-timesteps", "16", "--num-steps", "4", "--eval-episodes", "1"]
+    for name, extra in {"usual": [], "plain": ["--no-compile"]}.items():
+        assert script.module.main([*short, *extra, "--run-dir", name]) == 0
+        assert keep.summarize([Path(name)])["flags"].split() == short + extra
+
+
+def test_random_play_takes_the_scripts_flags():
+    random_play = importlib.import_module("benchmark.measure.random_play")
+    flags = ["--env-id", "benchmark.envs:CartPoleNoVelocity-v1", "--env-kwargs", '{"max_episode_steps": 3}']
+    assert random_play.random_returns("ppo", [*flags, "--eval-episodes", "2"]) == [3, 3]
+    with pytest.raises(SystemExit, match="did you mean --eval-episodes"):
+        random_play.random_returns("ppo", ["--eval-episode", "2"])
+
+
 def test_a_control_has_the_scripts_settings_and_is_kept_like_a_run(monkeypatch):
     keep, control = (importlib.import_module(f"benchmark.measure.{name}") for name in ["keep_results", "train_peer"])
     trained, train = [], control.train
@@ -81,7 +97,7 @@ def test_the_tables_in_the_docs_are_those_of_the_kept_results():
 def test_a_tuned_config_is_complete_and_has_kept_results(path):
     script = BY_NAME[path.parent.name]
     assert {"env_id", "total_timesteps"} <= set(tomllib.loads(path.read_text()))
-    args, *_ = script.module.resolve_args(["--config", str(path)])
+    _, args = importlib.import_module("script_flags").script_and_args(script.name, ["--config", str(path)])
     assert args.env_id == path.stem
     summaries = [json.loads(kept.read_text()) for kept in ROOT.glob("benchmark/results/*.json")]
     (summary,) = [kept for kept in summaries if kept["flags"] == f"--config {path.relative_to(ROOT).as_posix()}"]
