@@ -1,6 +1,7 @@
 """The mathematics on worked numbers, and as properties. test_sync.py shows that every copy of it is the same."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,9 +9,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn, tensor
-from torch.distributions import Categorical, Normal, TanhTransform, TransformedDistribution
+from torch.distributions import Normal, TanhTransform, TransformedDistribution
 from torch.testing import assert_close
 
+from catalog import BY_NAME, logged, spy_on
 from cleanrl import dqn, ppo
 from cleanrl import ppo_continuous_action as continuous_ppo
 from cleanrl import sac_continuous_action as sac
@@ -68,32 +70,40 @@ def test_the_critic_loss_takes_the_larger_of_the_plain_and_clipped_errors():
     assert_close(torch.autograd.grad(loss, values)[0], tensor([0, -3, -1.9]) / 3)
 
 
-def test_ppo_metrics():
-    report = {"losses": tensor([1.0, 2, 3]), "log_ratio": tensor([2.0, 1]).log()}
-    batch = ppo.Batch(None, None, None, values=tensor([0.0, 2]), advantages=None, returns=tensor([0.0, 4]))
-    metrics = {tag: value.item() for tag, value in ppo.ppo_metrics([report], batch, tensor(0.2)).items()}
-    expected = {"policy_loss": 1, "value_loss": 2, "entropy": 3, "clipfrac": 0.5, "explained_variance": 0.75}
+def test_the_ppo_loss_and_its_metrics():
+    policy = SimpleNamespace(log_prob=lambda _: tensor([0.5, 0.25]).log(), entropy=lambda: tensor([2.0, 4]))
+    old = {"log_probs": tensor([0.25, 0.25]).log(), "values": tensor([0.0, 2])}  # so the ratios are 2 and 1
+    batch = ppo.Batch(None, None, **old, advantages=tensor([1.0, 2]), returns=tensor([1.0, 4]))
+    args = ppo.Args(norm_adv=False, clip_vloss=False, vf_coef=0.4, ent_coef=0.1)
+    loss, metrics = ppo.ppo_loss(policy, tensor([1.0, 2]), batch, tensor(0.2), args)
+    expected = {"policy_loss": -(1.2 + 2) / 2, "value_loss": 1, "entropy": 3, "clipfrac": 0.5}
     expected |= {"old_approx_kl": -math.log(2) / 2, "approx_kl": (1 - math.log(2)) / 2}
-    assert metrics == pytest.approx({f"losses/{name}": value for name, value in expected.items()})
+    assert {tag.removeprefix("losses/"): value.item() for tag, value in metrics.items()} == pytest.approx(expected)
+    assert loss.item() == pytest.approx(-1.6 + 0.4 - 0.3)
+
+    # Standardised, the advantages are -+ sqrt(1/2). Clipped, the first value is 0.2.
+    _, metrics = ppo.ppo_loss(policy, tensor([1.0, 2]), batch, tensor(0.2), ppo.Args())
+    assert metrics["losses/policy_loss"].item() == pytest.approx((2 - 1) * 0.5**0.5 / 2)
+    assert metrics["losses/value_loss"].item() == pytest.approx((0.8**2 + 4) / 4)
 
 
-def test_log_probabilities_and_entropies_are_those_of_torch_distributions():
+def test_the_discrete_policy_is_the_softmax_of_the_actor():
     args = ppo.Args()
     agent, obs, actions = ppo.Agent(args, ppo.make_envs(args)), torch.randn(9, 4), torch.randint(2, [9])
     nn.init.normal_(agent.actor[-1].weight)
-    expected = Categorical(logits=agent.actor(obs))
-    assert_close(agent.log_prob_and_entropy(obs, actions), (expected.log_prob(actions), expected.entropy()))
+    policy, probs = agent.policy(obs), agent.actor(obs).softmax(-1)
+    assert_close(policy.log_prob(actions), probs[range(9), actions].log())
+    assert_close(policy.entropy(), -(probs * probs.log()).sum(1))
 
+
+def test_the_continuous_policy_is_a_gaussian_in_each_dimension():
     args = continuous_ppo.Args(env_id="Hopper-v5")
-    agent, obs, actions = (
-        continuous_ppo.Agent(args, continuous_ppo.make_envs(args)),
-        torch.randn(9, 11),
-        torch.randn(9, 3),
-    )
+    agent = continuous_ppo.Agent(args, continuous_ppo.make_envs(args))
     nn.init.normal_(agent.log_std)
-    expected = Normal(agent.actor(obs), agent.log_std.exp())
+    obs, actions = 3 * torch.randn(9, 11) + 5, torch.randn(9, 3)
+    policy, expected = agent.policy(agent.normalizer.observe(obs)), Normal(agent.actor(obs), agent.log_std.exp())
     assert_close(
-        agent.log_prob_and_entropy(obs, actions), (expected.log_prob(actions).sum(1), expected.entropy().sum(1))
+        (policy.log_prob(actions), policy.entropy()), (expected.log_prob(actions).sum(1), expected.entropy().sum(1))
     )
 
 
@@ -125,7 +135,7 @@ def test_a_target_network_moves_by_tau():
 
 
 @pytest.mark.parametrize("max_grad_norm", [None, 0.05, 100])
-def test_adam_is_torchs(max_grad_norm):
+def test_the_adam_that_old_copies_import_is_torchs(max_grad_norm):
     ours, theirs, inputs = nn.Linear(3, 2), nn.Linear(3, 2), torch.randn(50, 8, 3)
     theirs.load_state_dict(ours.state_dict())
     our_adam, their_adam = (
@@ -144,22 +154,53 @@ def test_adam_is_torchs(max_grad_norm):
 @seeded
 @given(st.lists(st.lists(st.floats(990, 1010), min_size=1, max_size=9), min_size=1, max_size=5))
 def test_the_normalizer_holds_the_moments_of_all_that_it_saw(batches):
-    normalizer = continuous_ppo.Normalizer(())
+    normalizer = continuous_ppo.Normalizer((), continuous_ppo.Args())
     for batch in batches:
-        normalizer.update(tensor(batch))
-    everything = np.concatenate(batches)
-    assert normalizer.mean.item() == pytest.approx(everything.mean(), abs=1e-3)
-    assert normalizer.variance.item() == pytest.approx(everything.var(), abs=1e-2)
+        normalizer.observe(tensor(batch))
+    everything = np.concatenate(batches).astype(np.float32).astype(float)
+    assert normalizer.mean.item() == pytest.approx(everything.mean(), abs=1e-9)
+    assert normalizer.variance.item() == pytest.approx(everything.var(), abs=1e-7)
 
 
-@seeded
-@given(st.integers(1, 30), st.integers(1, 8))
-def test_minibatches_hold_every_row_once_and_whole(size, count):
-    batch = ppo.Batch(*[torch.arange(size) + 100 * index for index in range(6)])
-    parts = list(ppo.minibatches(batch, count, np.random.default_rng(0)))
-    assert len(parts) == count
-    assert sorted(torch.cat([part.obs for part in parts]).tolist()) == list(range(size))
-    assert all(torch.equal(part.returns, part.obs + 500) for part in parts)
+def test_the_normalizer_stays_exact_over_many_single_steps():
+    normalizer = continuous_ppo.Normalizer((2,), continuous_ppo.Args())
+    samples = torch.randn(2000, 2) * tensor([0.01, 50]) + tensor([1000, -3])
+    for sample in samples:
+        seen = normalizer.observe(sample[None])
+    exact = samples.double().numpy()
+    assert_close(normalizer.mean.numpy(), exact.mean(0), rtol=1e-12, atol=0)
+    assert_close(normalizer.variance.numpy(), exact.var(0), rtol=1e-7, atol=0)
+    assert_close(seen[0].numpy(), np.float32((exact[-1] - exact.mean(0)) / np.sqrt(exact.var(0) + 1e-8)))
+
+    # Late in a run, a step still counts. In float32 this one would be rounded away.
+    normalizer.count.fill_(10**8 - 1)
+    normalizer.observe(normalizer.mean[None] + 1)
+    assert normalizer.mean.numpy() - exact.mean(0) == pytest.approx([1e-8, 1e-8], rel=0.01)
+
+
+def test_calling_the_normalizer_clips_and_changes_nothing():
+    normalizer = continuous_ppo.Normalizer((), continuous_ppo.Args())
+    assert normalizer.observe(tensor([1.0, 5])).tolist() == [-1, 1]
+    assert normalizer(tensor([7.0, 1000, -1000])).tolist() == [2, 10, -10]
+    assert [statistic.item() for statistic in normalizer.buffers()] == [2, 3, 4]
+
+
+@pytest.mark.parametrize("count", [1, 4, 10])
+def test_each_epoch_of_ppo_holds_every_row_once_and_whole(count, monkeypatch):
+    estimates, updates = spy_on(monkeypatch, ppo, "gae"), spy_on(monkeypatch, ppo, "ppo_loss")
+    settings = {"num_envs": 2, "num_steps": 5, "total_timesteps": 10, "update_epochs": 2, "num_minibatches": count}
+    run = BY_NAME["ppo"].train("CartPole-v1", **settings)
+    advantages, values = ppo.gae(*estimates[0]).ravel(), estimates[0][1].ravel()
+    expected = torch.stack([values, advantages, advantages + values], 1)[values.argsort()]
+    assert len(updates) == 2 * count
+    for epoch in updates[:count], updates[count:]:
+        rows = torch.cat([torch.stack(batch[-3:], 1) for _, _, batch, *_ in epoch])
+        assert torch.equal(rows[rows[:, 0].argsort()], expected)
+    # No weight has moved before the first step, so each observation and action give what is stored beside them.
+    policy, first_values, batch, *_ = updates[0]
+    assert_close((policy.log_prob(batch.actions), first_values), (batch.log_probs, batch.values))
+    explained = 1 - advantages.var() / (advantages + values).var()
+    assert logged(run, "losses/explained_variance") == pytest.approx([explained.item()], abs=1e-5)
 
 
 @seeded
@@ -186,12 +227,12 @@ class Doubled(nn.Linear):
 def test_acting_on_arrays_follows_updates_and_edits():
     hooked = nn.Linear(4, 4)
     hooked.register_forward_hook(lambda module, inputs, output: output + 1)
-    normalizer = continuous_ppo.Normalizer((3,))
+    normalizer = continuous_ppo.Normalizer((3,), continuous_ppo.Args())
     stock = [normalizer, nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 4), nn.ReLU()]
     network = nn.Sequential(*stock, Doubled(4, 4), hooked, nn.LayerNorm(4), nn.GELU(), nn.Linear(4, 2, bias=False))
     on_arrays, inputs = ppo.on_arrays(network), torch.randn(5, 3)
     before = on_arrays(inputs.numpy())
     ppo.Adam(network.parameters(), 0.1).minimize(network(inputs).sum())
-    normalizer.update(3 * torch.randn(9, 3))
+    normalizer.observe(3 * torch.randn(9, 3))
     assert_close(tensor(on_arrays(inputs.numpy())), network(inputs))
     assert not np.allclose(on_arrays(inputs.numpy()), before)

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from cleanrl import dqn, ppo, ppo_continuous_action
 from cleanrl import sac_continuous_action as sac
-from oracle import pair_up, pair_up_gaussian_heads, serve, weights
+from oracle import descend, pair_up, pair_up_gaussian_heads, serve, weights
 
 
 def test_gae():
@@ -40,9 +40,10 @@ def test_ppo_updates(script, env_id):
     actions = data.actions.long().flatten() if script is ppo else data.actions
     obs = data.observations.float()
     batch = script.Batch(obs, actions, data.old_log_prob, data.old_values, data.advantages, data.returns)
-    optimizer = script.Adam(agent.parameters(), 3e-3, eps=1e-5)
+    optimizer = torch.optim.Adam(agent.parameters(), 3e-3, eps=1e-5)
     for _ in range(8):
-        script.ppo_update(agent, optimizer, batch, torch.tensor(0.2), args)
+        loss, _ = script.ppo_loss(agent.policy(obs), agent.value(obs), batch, torch.tensor(0.2), args)
+        descend(optimizer, loss, args.max_grad_norm)
     model.train()
     assert model.logger.name_to_value["train/clip_fraction"] > 0
     check()
@@ -55,9 +56,9 @@ def test_dqn_updates(monkeypatch):
     agent = dqn.Agent(dqn.Args(), dqn.make_envs(dqn.Args()))
     check = pair_up(agent.q_network.parameters(), model.q_net.parameters())
     pair_up(agent.target_network.parameters(), model.q_net_target.parameters())
-    batch, optimizer = serve(model, torch.randint(2, [32]), 4), dqn.Adam(agent.q_network.parameters(), 1e-3)
+    batch, optimizer = serve(model, torch.randint(2, [32]), 4), torch.optim.Adam(agent.q_network.parameters(), 1e-3)
     for _ in range(5):
-        dqn.dqn_update(agent, optimizer, batch, 0.99)
+        descend(optimizer, dqn.dqn_loss(agent, batch, 0.99)[0])
     model.train(5)
     check()
 
@@ -65,7 +66,7 @@ def test_dqn_updates(monkeypatch):
 def test_sac_updates(monkeypatch):
     model = sb3.SAC("MlpPolicy", "Pendulum-v1", seed=0, device="cpu", ent_coef=0.2, tau=0.1, buffer_size=1)
     args = sac.Args(env_id="Pendulum-v1")
-    agent, temperature = sac.Agent(args, sac.make_envs(args)), sac.Temperature(0.2)
+    agent, temperature = sac.Agent(args, sac.make_envs(args)), sac.Temperature(0.2).requires_grad_(False)
     actor = model.actor
     check = pair_up(
         weights(agent.actor[:-1], agent.critics, agent.target_critics),
@@ -76,10 +77,15 @@ def test_sac_updates(monkeypatch):
     # Their critic loss is half of ours, which Adam cancels if its epsilon is halved too.
     model.critic.optimizer.param_groups[0]["eps"] = 0.5e-5
     actor.optimizer.param_groups[0]["eps"] = 1e-5
-    optimizers = [sac.Adam(part.parameters(), 3e-4, eps=1e-5) for part in [agent.critics, agent.actor]]
+    critic_optimizer, actor_optimizer = [
+        torch.optim.Adam(weights(part), 3e-4, eps=1e-5) for part in [agent.critics, agent.actor]
+    ]
     for _ in range(3):
-        sac.sac_critic_update(agent, temperature, optimizers[0], batch, noise, 0.99)
-        sac.sac_actor_update(agent, temperature, optimizers[1], None, batch.obs, noise)
+        agent.zero_grad()
+        sac.sac_critic_backward(agent, temperature, batch, noise, 0.99)
+        critic_optimizer.step()
+        sac.sac_actor_backward(agent, temperature, batch.obs, noise, weights(agent.actor))
+        actor_optimizer.step()
         sac.move_towards(agent.target_critics, agent.critics, 0.1)
     model.train(3)
     check()

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from cleanrl import a2c, a2c_continuous_action, ppo_composite, ppo_lstm
 from cleanrl import ppo_continuous_action_sde as sde
 from composite_tasks import ANSWERS
-from oracle import pair_up, weights
+from oracle import descend, pair_up, weights
 
 pytestmark = pytest.mark.usefixtures("seed_torch")
 
@@ -42,9 +42,11 @@ def test_a2c_updates(script, env_id):
     networks = policy.mlp_extractor.policy_net, policy.action_net, policy.mlp_extractor.value_net, policy.value_net
     check = pair_up(agent.parameters(), [*policy.parameters(recurse=False), *weights(*networks)])
     actions = data.actions.long().flatten() if script is a2c else data.actions
-    optimizer = script.Adam(agent.parameters(), 3e-3, eps=1e-5, betas=(0, 0.99))
+    obs = data.observations.float()
+    optimizer = torch.optim.Adam(agent.parameters(), 3e-3, betas=(0.0, 0.99), eps=1e-5)
     for step in range(1, 7):
-        script.a2c_update(agent, optimizer, data.observations.float(), actions, data.advantages, data.returns, args)
+        loss, _ = script.a2c_loss(agent.policy(obs), agent.value(obs), actions, data.advantages, data.returns, args)
+        descend(optimizer, loss, args.max_grad_norm)
         # Their RMSProp is not corrected for its zero start. Scaling its step size and epsilon comes to the same.
         correction = math.sqrt(1 - 0.99**step)
         model.lr_schedule = lambda _, correction=correction: 3e-3 * correction
@@ -59,7 +61,8 @@ def test_gsde_log_probabilities_and_entropies():
     obs, actions = torch.randn(9, 11), torch.randn(9, 3)
     features, theirs = agent.features(obs), StateDependentNoiseDistribution(3)
     theirs.proba_distribution(agent.mean_layer(features), agent.log_std, features)
-    assert_close(agent.log_prob_and_entropy(obs, actions), (theirs.log_prob(actions), theirs.entropy()))
+    ours = agent.policy(obs)
+    assert_close((ours.log_prob(actions), ours.entropy()), (theirs.log_prob(actions), theirs.entropy()))
 
 
 def test_gsde_updates():
@@ -75,9 +78,10 @@ def test_gsde_updates():
     )
     obs = data.observations.float()
     batch = sde.Batch(obs, data.actions, data.old_log_prob, data.old_values, data.advantages, data.returns)
-    optimizer = sde.Adam(agent.parameters(), 1e-3, eps=1e-5)
+    optimizer = torch.optim.Adam(agent.parameters(), 1e-3, eps=1e-5)
     for _ in range(6):
-        sde.ppo_update(agent, optimizer, batch, torch.tensor(0.2), args)
+        loss, _ = sde.ppo_loss(agent.policy(obs), agent.value(obs), batch, torch.tensor(0.2), args)
+        descend(optimizer, loss, args.max_grad_norm)
     model.train()
     assert model.logger.name_to_value["train/clip_fraction"] > 0
     check()
@@ -111,4 +115,5 @@ def test_a_mask_that_was_written_for_maskable_ppo_means_the_same(kind, mask, act
     theirs = make_masked_proba_distribution(ANSWERS[kind][0]).proba_distribution(agent.actor(obs))
     theirs.apply_masking(np.array(mask, bool))
     expected = theirs.log_prob(actions.flatten() if kind == "discrete" else actions), theirs.entropy()
-    assert_close(agent.log_prob_and_entropy(obs, actions), expected)
+    ours = agent.policy(obs)
+    assert_close((ours.log_prob(actions), ours.entropy()), expected)

@@ -74,13 +74,13 @@ def test_c51_learns_the_distribution_of_the_target_networks_best_action(terminat
     output_always(agent.target_network, torch.stack([low, high]).log())
     output_always(agent.network, torch.stack([high, low]).log())
     batch = c51.Transitions(torch.randn(1, 4), tensor([0]), tensor([1.25]), torch.randn(1, 4), tensor([terminated]))
-    optimizer = c51.Adam(agent.network.parameters(), 0.1)
-    metrics = c51.c51_update(agent, optimizer, batch, 0.5)
+    loss, metrics = c51.c51_loss(agent, batch, 0.5)
+    loss.backward()
     assert_close(metrics["losses/loss"], -tensor(target) @ high.log())
     assert_close(metrics["losses/q_values"], tensor(2.0))
-    # Adam's first step is the learning rate, in the gradient's direction. The other action is left alone.
-    expected = torch.cat([high.log() + 0.1 * (tensor(target) - high).sign(), low.log()])
-    assert_close(agent.network[-1].bias, expected)
+    # The other action is left alone, and so is the target network.
+    assert_close(agent.network[-1].bias.grad, torch.cat([high - tensor(target), torch.zeros(4)]))
+    assert all(weight.grad is None for weight in agent.target_network.parameters())
 
 
 def test_the_mean_of_c51s_target_is_dqns_target(monkeypatch):
@@ -90,7 +90,7 @@ def test_the_mean_of_c51s_target_is_dqns_target(monkeypatch):
     obs, next_obs = torch.randn(2, 16, 4)
     batch = c51.Transitions(obs, torch.randint(2, [16]), torch.rand(16), next_obs, torch.rand(16) < 0.3)
     projections = spy_on(monkeypatch, c51, "project_distribution")
-    c51.c51_update(agent, c51.Adam(agent.network.parameters(), 0.1), batch, 0.9)
+    c51.c51_loss(agent, batch, 0.9)
     means = c51.project_distribution(*projections[0]) @ agent.support.atoms
     next_values = agent.support(agent.target_network(next_obs)).amax(-1)
     assert_close(means, dqn.td_target(batch.rewards, next_values, batch.terminated, 0.9), atol=1e-3, rtol=0)
@@ -145,13 +145,10 @@ def test_lambda_returns_are_advantages_plus_values(steps, gamma, q_lambda):
 
 
 def test_pqn_moves_only_the_actions_taken_towards_their_returns():
-    args = pqn.Args(env_id="Acrobot-v1")
-    agent = pqn.Agent(args, pqn.make_envs(args))
-    output_always(agent.q_network, tensor([1.0, 2, 3]))
-    optimizer = pqn.Adam(agent.parameters(), 0.1)
-    metrics = pqn.pqn_update(agent, optimizer, torch.randn(2, 6), tensor([2, 0]), tensor([0.0, 2]), 10)
+    q_values = tensor([[1.0, 2, 3]] * 2, requires_grad=True)
+    loss, metrics = pqn.pqn_loss(q_values, tensor([2, 0]), tensor([0.0, 2]))
     assert (metrics["losses/td_loss"].item(), metrics["losses/q_values"].item()) == ((9 + 1) / 2, 2)
-    assert_close(agent.q_network[-1].bias, tensor([1.1, 2, 2.9]))
+    assert torch.autograd.grad(loss, q_values)[0].tolist() == [[0, 0, 3], [-1, 0, 0]]
 
 
 def test_layer_normalisation_bounds_q_however_far_out_the_observation_is():
@@ -161,7 +158,7 @@ def test_layer_normalisation_bounds_q_however_far_out_the_observation_is():
 
 
 def test_pqn_learns_from_each_step_once_an_epoch_with_targets_that_stay_fixed(monkeypatch):
-    updates = spy_on(monkeypatch, pqn, "pqn_update")
+    updates = spy_on(monkeypatch, pqn, "pqn_loss")
     returns = spy_on(monkeypatch, pqn, "lambda_returns")
     settings = {"num_envs": 2, "num_steps": 5, "num_minibatches": 3, "update_epochs": 2, "q_lambda": 0.25}
     BY_NAME["pqn"].train("CartPole-v1", total_timesteps=10, gamma=0.5, **settings)
@@ -169,4 +166,4 @@ def test_pqn_learns_from_each_step_once_an_epoch_with_targets_that_stay_fixed(mo
     assert (len(updates), gamma, q_lambda) == (6, 0.5, 0.25)
     expected = pqn.lambda_returns(*rollout, gamma, q_lambda).flatten().sort().values
     for epoch in updates[:3], updates[3:]:
-        assert torch.equal(torch.cat([targets for *_, targets, _ in epoch]).sort().values, expected)
+        assert torch.equal(torch.cat([targets for *_, targets in epoch]).sort().values, expected)
