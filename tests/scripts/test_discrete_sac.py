@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from torch import nn, tensor
+from torch import tensor
 from torch.testing import assert_close
 
 from arcade import game_flags, make_agent
@@ -29,12 +29,12 @@ def update_once(**settings):
     output_always(agent.critics.second, [3, 4, 0])
     output_always(agent.target_critics.first, [2, 9, 4])  # the lower of the two: 2, 8, 4
     output_always(agent.target_critics.second, [6, 8, 7])
-    temperature = sac.Temperature(args.alpha)
-    learners = {"critics": agent.critics, "actor": agent.actor, "temperature": temperature}
-    optimizers = nn.ModuleDict({name: sac.Adam(part.parameters(), 0.1) for name, part in learners.items()})
+    temperature = sac.Temperature(args.alpha).requires_grad_(args.autotune)
     obs, next_obs = torch.randint(256, (2, 2, 4, 36, 36), dtype=torch.uint8)
     batch = sac.Transitions(obs, tensor([0, 1]), tensor([1.0, -1]), next_obs, tensor([False, True]))
-    metrics = sac.discrete_sac_update(agent, temperature, optimizers, batch, args)
+    loss, metrics = sac.discrete_sac_loss(agent, temperature(), batch, args)
+    loss.backward()
+    torch.optim.Adam([*agent.parameters(), *temperature.parameters()], 0.1).step()
     return agent, temperature().item(), {tag.removeprefix("losses/"): value.item() for tag, value in metrics.items()}
 
 
@@ -118,6 +118,7 @@ def test_a_temperature_of_zero_can_be_fixed_but_not_tuned(capsys):
     budget = {"total_timesteps": 100, "update_frequency": 50, "target_network_frequency": 100}
     run = SAC.train(**game_flags(SAC, alpha=0, autotune=False, tau=1, **budget))
     assert logged(run, "losses/alpha") == [0]
+    assert checkpoint(run)["pieces"]["temperature"]["log_alpha"] == -math.inf
     weights = checkpoint(run)["pieces"]["agent"]
     for name in [name for name in weights if name.startswith("critics.")]:
         assert_close(weights[f"target_{name}"], weights[name])

@@ -16,8 +16,19 @@ from torch.testing import assert_close
 from arcade import every_replay_script, game_flags
 from catalog import BY_NAME, checkpoint, refusal, spy_on
 from cleanrl import dqn_atari, rainbow_atari
-from cleanrl.dqn_atari import Args, FrameBuffer
-from frame_histories import GOES_ON, TERMINATED, History, as_numbers, depths, rows, scenarios, spare_slots
+from cleanrl.dqn_atari import Args, FrameBuffer, sample_evenly
+from frame_histories import (
+    GOES_ON,
+    TERMINATED,
+    History,
+    as_numbers,
+    depths,
+    rows,
+    scenarios,
+    spare_slots,
+    stacks,
+    whole_slots,
+)
 from worked_numbers import output_always, quickly
 
 DQN = BY_NAME["dqn_atari"]
@@ -28,7 +39,7 @@ both_buffers = pytest.mark.parametrize(
 
 def assert_holds_the_surviving_steps(history):
     buffer, slots = history.buffer, history.slots()
-    obs, next_obs = as_numbers(buffer.stacks(slots)), as_numbers(buffer.stacks(buffer.after[slots]))
+    obs, next_obs = map(as_numbers, stacks(buffer, slots))
     held = zip(obs, buffer.actions[slots], buffer.rewards[slots], next_obs, buffer.terminated[slots], strict=True)
     assert list(held) == [step[:5] for step in history.surviving()]
 
@@ -55,7 +66,7 @@ def test_a_sample_is_a_step_that_was_played(scenario, depth, spare):
     history, rng = History(FrameBuffer, Args, len(scenario[0]), depth, spare), np.random.default_rng(0)
     for endings in scenario:
         history.play(endings)
-        sampled = rows(history.buffer.sample(5, rng, "cpu"))
+        sampled = rows(sample_evenly(history.buffer, 5, rng, "cpu"))
         assert len(sampled) == 5
         assert sampled == [history.steps[action][:5] for _, action, *_ in sampled]
 
@@ -74,7 +85,7 @@ def test_all_surviving_steps_are_sampled_equally_often():
     history = History(FrameBuffer, Args, num_envs=2, spare=0)
     for step in range(20):
         history.play([GOES_ON, TERMINATED if step % 3 == 0 else GOES_ON])
-    sampled = history.buffer.sample(20_000, np.random.default_rng(0), "cpu").actions
+    sampled = sample_evenly(history.buffer, 20_000, np.random.default_rng(0), "cpu").actions
     actions, counts = sampled.unique(return_counts=True)
     assert actions.tolist() == [step.action for step in history.surviving()]
     assert (counts / 20_000).tolist() == pytest.approx([1 / len(actions)] * len(actions), rel=0.1)
@@ -88,7 +99,7 @@ def test_a_saved_and_loaded_buffer_goes_on_as_the_original_does(kinds, scenario,
     for step, endings in enumerate(scenario):
         if step == stop % len(scenario):
             earlier, resumed.buffer = resumed.buffer, resumed.new_buffer()
-            earlier.CHUNK = resumed.buffer.CHUNK = 5  # several pieces, the last one short
+            earlier.PIECE = resumed.buffer.PIECE = 5  # several pieces, of unequal lengths
             resumed.buffer.load_state_dict(saved_and_loaded(earlier.state_dict()))
         whole.play(endings)
         resumed.play(endings)
@@ -103,7 +114,7 @@ def test_an_episode_that_is_abandoned_keeps_its_steps_and_is_not_continued(scena
     env %= len(scenario[0])
     for step, endings in enumerate(scenario):
         if step == stop:
-            history.buffer.newest[env], history.stacks[env] = -1, None
+            history.buffer.has_ended[env], history.stacks[env] = True, None
         history.play(endings)
         assert_holds_the_surviving_steps(history)
 
@@ -118,11 +129,12 @@ def test_only_an_exact_resume_continues_the_stored_episodes(script, is_exact, ca
     kind = getattr(script.module, "PrioritizedFrameBuffer", script.module.FrameBuffer)
     buffer = kind(script.module.Args(num_envs=2, buffer_size=100), (4, 36, 36))
     buffer.load_state_dict(checkpoint(run)["pieces"]["buffer"])
-    slots = np.flatnonzero(buffer.priorities)
+    slots = whole_slots(buffer)
     assert len(slots) == 44
+    assert (buffer.numbers[slots, 0] == buffer.numbers[slots, -2]).sum() == 12  # lives begun
     life = [80, 80, 80, 80, 120, 160, 200, 240]
     for slot in slots:
-        obs, next_obs = buffer.stacks(np.array([slot, buffer.after[slot]]))[..., 0, 0].tolist()
+        obs, next_obs = [stack[0, :, 0, 0].tolist() for stack in stacks(buffer, [slot])]
         step = (obs[-1] - 80) // 40
         assert (obs, next_obs) == (life[step : step + 4], life[step + 1 : step + 5])
         assert (buffer.rewards[slot], buffer.terminated[slot]) == (step == 1, step == 3)
@@ -144,19 +156,21 @@ def test_a_time_limit_is_stored_with_the_last_frame_of_its_own_game(script, monk
 def test_a_step_of_atari_takes_under_8_kib_and_a_checkpoint_copies_no_frames(kinds):
     kind, args_kind = kinds
     buffer = kind(args_kind(buffer_size=1000), (4, 84, 84))
-    buffer.CHUNK = 300
+    buffer.PIECE = 300
     for _ in range(1200):
         buffer.store(np.ones((84, 84), np.uint8))
     assert sum(value.nbytes for value in vars(buffer).values() if isinstance(value, np.ndarray)) < 1000 * 8192
     state = buffer.state_dict()
-    assert all(np.shares_memory(piece.numpy(), buffer.frames) for piece in state["frames"])
+    assert [np.shares_memory(piece.numpy(), buffer.frames) for piece in state["arrays"] if piece.ndim == 3] == [
+        True
+    ] * 4
     torch.save(state, "buffer.pt")
     assert 1000 * 84 * 84 < Path("buffer.pt").stat().st_size < 1000 * 8192
 
     state = torch.load("buffer.pt", weights_only=True)
-    assert [len(piece) for piece in state["frames"]] == [300, 300, 300, 100]
+    assert [piece.untyped_storage().nbytes() for piece in state["arrays"] if piece.ndim == 3] == [250 * 84 * 84] * 4
     buffer.load_state_dict(state)
-    assert state["frames"] == []  # each piece is let go once it has been copied
+    assert state["arrays"] == []  # each piece is let go once it has been copied
 
 
 def test_dqn_learns_the_target_networks_best_value_unless_the_life_has_ended():
@@ -166,15 +180,31 @@ def test_dqn_learns_the_target_networks_best_value_unless_the_life_has_ended():
     output_always(agent.target_network, [0.0, 2, 4])
     obs = torch.zeros(2, 4, 36, 36, dtype=torch.uint8)
     batch = dqn_atari.Transitions(obs, torch.tensor([1, 0]), torch.ones(2), obs, torch.tensor([False, True]))
-    metrics = dqn_atari.dqn_update(agent, dqn_atari.Adam(agent.q_network.parameters(), 0.1), batch, 0.5)
+    loss, metrics = dqn_atari.dqn_loss(agent, batch, 0.5)
+    loss.backward()
     # The targets are 1 + 4 / 2 and 1, against 2 and 3.
     assert metrics["losses/td_loss"] == (1 + 4) / 2
-    assert_close(agent.q_network[-1].bias, torch.tensor([2.9, 2.1, 1]))
+    assert_close(agent.q_network[-1].bias.grad, torch.tensor([2.0, -1, 0]))
+    assert agent.target_network[-1].bias.grad is None
+
+
+@every_replay_script
+def test_dropout_is_off_in_play_and_on_in_updates(script, monkeypatch):
+    modes, build = set(), script.module.Agent.__init__
+
+    def build_and_watch(agent, *arguments):
+        build(agent, *arguments)
+        acting = next(agent.children())
+        acting.register_forward_hook(lambda network, inputs, _: modes.add((len(inputs[0]), network.training)))
+
+    monkeypatch.setattr(script.module.Agent, "__init__", build_and_watch)
+    script.train(**game_flags(script, **script.only_known(start_e=0, end_e=0)))
+    assert modes == {(2, False), (4, True), (1, False)}  # by batch size: play, updates and evaluation
 
 
 # ---- Buffers that do not fit -----------------------------------------------------------------------------------------
 
-# A million of the stand-in's frames, 36 x 36 each, take 1.3 GB.
+# A million of the stand-in's frames, 36 x 36 each, take 1.35 GB with their steps.
 MILLION = {"buffer_size": 10**6, "total_timesteps": 10**6}
 
 
@@ -189,14 +219,17 @@ def pretend(monkeypatch, memory, disk):
 def test_a_buffer_too_big_for_the_memory(script, capsys, monkeypatch):
     pretend(monkeypatch, memory=10**9, disk=10**12)
     line = refusal(script, capsys, **game_flags(script, **MILLION))
-    assert "--buffer-size 1000000 needs 1.3 GB of memory and 1 GB are left; lower it" in line
+    assert "--buffer-size 1000000 needs 1.35 GB of memory and 1 GB are left; lower it" in line
 
 
-@every_replay_script
-def test_a_buffer_too_big_for_the_disk_to_hold_two_checkpoints(script, capsys, monkeypatch):
+def test_a_buffer_too_big_for_the_disk_to_hold_two_checkpoints(capsys, monkeypatch):
     pretend(monkeypatch, memory=10**12, disk=2 * 10**9)
-    line = refusal(script, capsys, **game_flags(script, **MILLION))
-    assert "--buffer-size 1000000 needs 1.3 GB on disk, twice over, and 2 GB are free" in line
+    line = refusal(DQN, capsys, **game_flags(DQN, **MILLION))
+    assert "--buffer-size 1000000 needs 1.35 GB on disk, twice over, and 2 GB are free" in line
+
+
+def test_a_buffer_too_small_for_the_stacks_in_play(capsys):
+    assert "--buffer-size 23 is too small; raise it to 24" in refusal(DQN, capsys, **game_flags(DQN, buffer_size=23))
 
 
 def test_the_memory_that_slurm_allows_counts(capsys, monkeypatch):

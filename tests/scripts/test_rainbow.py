@@ -14,6 +14,7 @@ from arcade import game_flags, make_agent
 from catalog import BY_NAME, checkpoint, logged, spy_on
 from cleanrl import rainbow_atari as rainbow
 from frame_histories import BOTH, GOES_ON, TERMINATED, TRUNCATED, History, depths, rows, scenarios, spare_slots
+from onefile_runner.bfloat16 import keep_outputs_in_float32
 from worked_numbers import quickly
 
 pytestmark = pytest.mark.usefixtures("seed_torch")
@@ -136,29 +137,42 @@ def test_only_surviving_steps_are_drawn_while_priorities_change(scenario, depth,
     assert buffer.block_sums == pytest.approx(buffer.blocks.sum(-1))
 
 
+def test_steps_that_have_lost_a_frame_do_not_skew_the_draw(rng):
+    history = new_history(spare=0)
+    for step in range(40):
+        history.play([TERMINATED if step % 5 == 0 else GOES_ON])
+    buffer, whole = history.buffer, history.slots()
+    buffer.set_priorities(np.arange(buffer.capacity), 1000)
+    buffer.set_priorities(whole, priorities := np.arange(1, len(whole) + 1))
+    counts = np.bincount(buffer.draw(30_000, 1, rng)[0], minlength=buffer.capacity)
+    assert counts[whole].sum() == 30_000
+    assert counts[whole] / 30_000 == pytest.approx(priorities / priorities.sum(), rel=0.1)
+
+
 # ---- Noisy layers and dueling ----------------------------------------------------------------------------------------
 
 
 def test_a_noisy_layer_is_equation_4_with_a_factorised_matrix_of_noise(rng):
-    layer, inputs = rainbow.NoisyLinear(5, 3, 0.5, nn.Linear), torch.randn(7, 5)
+    layer, inputs = rainbow.NoisyLinear(5, 3, 0.5), torch.randn(7, 5)
     for weight in layer.spread.parameters():
         nn.init.normal_(weight)
-    rainbow.draw_noise(layer, rng)
+    with rainbow.fresh_noise(layer, rng):
+        actual = layer(inputs)
     input_noise, output_noise = layer.noise[:5], layer.noise[5:]
     matrix = layer.mean.weight + layer.spread.weight * torch.outer(output_noise, input_noise)
     explicit = inputs @ matrix.T + layer.mean.bias + layer.spread.bias * output_noise
-    assert_close(layer(inputs), explicit)
-    ours, theirs = [torch.autograd.grad(out.square().sum(), layer.parameters()) for out in (layer(inputs), explicit)]
+    assert_close(actual, explicit)
+    ours, theirs = [torch.autograd.grad(out.square().sum(), layer.parameters()) for out in (actual, explicit)]
     assert_close(ours, theirs)
 
 
 def test_the_first_weights_and_the_noise_have_the_papers_sizes(rng):
-    layer = rainbow.NoisyLinear(10_000, 4, 0.5, nn.Linear)
+    layer = rainbow.NoisyLinear(10_000, 4, 0.5)
     for weight in layer.spread.parameters():
         assert_close(weight, torch.full_like(weight, 0.5 / 100))
     assert layer.mean.weight.abs().max().item() == pytest.approx(1 / 100, rel=0.01)
-    rainbow.draw_noise(layer, rng)
-    normal = layer.noise * layer.noise.abs()  # undoes the signed square root
+    with rainbow.fresh_noise(layer, rng):
+        normal = layer.noise * layer.noise.abs()  # undoes the signed square root
     moments = [normal.mean().item(), normal.std().item(), normal.abs().mean().item()]
     assert moments == pytest.approx([0, 1, math.sqrt(2 / math.pi)], abs=0.03)
 
@@ -173,18 +187,29 @@ def test_noise_explores_before_learning_starts(noisy_std, monkeypatch):
     assert len(first_actions) == (3 if noisy_std else 1)
 
 
-def test_evaluation_is_quiet_and_leaves_the_noise_on(rng):
+def test_evaluation_is_quiet_and_play_is_noisy_even_in_eval_mode(rng):
     agent, args = make_agent(rainbow, noisy_std=50)
     quiet, _ = make_agent(rainbow)
     quiet.load_state_dict(agent.state_dict())  # the same weights, for which no noise has been drawn
-    rainbow.draw_noise(agent, rng)
+    with rainbow.fresh_noise(agent, rng):
+        agent(screens(1))
     calls = []
     hook = agent.network.register_forward_hook(lambda _, inputs, logits: calls.append((*inputs, logits)))
     rainbow.evaluate(agent, args, 1)
     hook.remove()
     obs, logits = map(torch.cat, zip(*calls, strict=True))
     assert_close(logits, quiet.network(obs))
-    assert (agent.network(obs) - logits).abs().max() > 1
+    with rainbow.fresh_noise(agent.eval(), rng):
+        assert (agent.network(obs) - logits).abs().max() > 1
+
+
+def test_bf16_leaves_the_output_layers_in_float32(rng):
+    agent, _ = make_agent(rainbow)
+    keep_outputs_in_float32(agent)
+    with torch.autocast("cpu", torch.bfloat16), rainbow.fresh_noise(agent, rng):
+        for stream in agent.network.value, agent.network.advantage:
+            hidden = stream[:-1](torch.randn(2, 64))
+            assert stream[-1].mean(hidden).dtype == stream[-1].spread(hidden).dtype == torch.float32
 
 
 def test_dueling_adds_each_atoms_value_to_its_centred_advantages():
@@ -214,9 +239,8 @@ def test_the_loss_on_worked_numbers_with_double_q():
         sum(share * math.log(share / guess) for share, guess in zip(target, guesses.tolist(), strict=True) if share)
         for target, guesses in zip(targets, [HIGH, FLAT, LOW], strict=True)
     ]
-    optimizer, gradients = rainbow.Adam(agent.network.parameters(), 0.1), []
-    agent.network.value[-1].mean.bias.register_hook(gradients.append)
-    metrics = rainbow.rainbow_update(agent, optimizer, batch, discounts, weights)
+    loss, metrics = rainbow.rainbow_loss(agent, batch, discounts, weights)
+    gradients = torch.autograd.grad(loss, agent.network.value[-1].mean.bias)
     assert_close(metrics["row_losses"], tensor(divergences))  # priorities are not weighted
     assert_close(metrics["losses/td_loss"], (weights * tensor(divergences)).mean())
     assert_close(metrics["losses/q_values"], tensor((2 + 1.5 + 0.6) / 3))
@@ -231,21 +255,22 @@ def test_the_next_action_is_chosen_and_valued_in_the_next_state():
         network.register_forward_hook(
             lambda called, inputs, logits: calls.append((called, *inputs, logits.requires_grad))
         )
-    rainbow.rainbow_update(agent, rainbow.Adam(agent.network.parameters(), 0.1), batch, torch.ones(2), torch.ones(2))
+    rainbow.rainbow_loss(agent, batch, torch.ones(2), torch.ones(2))
     uses = {(called is agent.network, obs is batch.next_obs, learns) for called, obs, learns in calls}
     assert uses == {(True, True, False), (False, True, False), (True, False, True)}
 
 
 def test_the_loop_turns_losses_into_priorities_raises_beta_and_draws_noise_anew(monkeypatch):
-    losses, noises, update = [], [], rainbow.rainbow_update
+    losses, noises, rainbow_loss = [], [], rainbow.rainbow_loss
 
     def noting(agent, *rest):
-        noises.extend(network.value[0].noise.clone() for network in (agent.network, agent.target_network))
-        metrics = update(agent, *rest)
+        layers = [network.value[0] for network in (agent.network, agent.target_network)]
+        noises.extend(layer.noise.clone() for layer in layers if layer.is_noisy)
+        loss, metrics = rainbow_loss(agent, *rest)
         losses.append(metrics["row_losses"].numpy().copy())
-        return metrics
+        return loss, metrics
 
-    monkeypatch.setattr(rainbow, "rainbow_update", noting)
+    monkeypatch.setattr(rainbow, "rainbow_loss", noting)
     draws = spy_on(monkeypatch, rainbow.PrioritizedFrameBuffer, "draw")
     looks = spy_on(monkeypatch, rainbow.PrioritizedFrameBuffer, "look_ahead")
     changes = spy_on(monkeypatch, rainbow.PrioritizedFrameBuffer, "set_priorities")
@@ -255,7 +280,7 @@ def test_the_loop_turns_losses_into_priorities_raises_beta_and_draws_noise_anew(
 
     assert [beta for _, _, beta, _ in draws] == pytest.approx([0.7, 0.7, 1, 1])
     assert logged(run, "charts/beta") == [1]
-    after_updates = [change for change in changes if np.ndim(change[1])]
+    after_updates = [change for change in changes if np.shape(change[2]) == (4,)]  # a batch's
     for (_, slots, given_priorities), (_, drawn, _), loss in zip(after_updates, looks, losses, strict=True):
         assert slots is drawn
         assert given_priorities == pytest.approx((loss + 0.5) ** 0.75)

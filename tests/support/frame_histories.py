@@ -66,8 +66,18 @@ class History:
 
     def slots(self):
         """The slots that the buffer would sample, in the order in which their steps were played."""
-        slots = np.flatnonzero(self.buffer.priorities)
+        slots = whole_slots(self.buffer)
         return slots[self.buffer.actions[slots].argsort()]
+
+
+def whole_slots(buffer):
+    return np.flatnonzero(buffer.is_whole(np.arange(buffer.capacity)))
+
+
+def stacks(buffer, slots):
+    """What the agent saw before the steps in these slots, and after them."""
+    frames = buffer.frames[buffer.numbers[slots] % buffer.capacity]
+    return frames[:, :-1], frames[:, 1:]
 
 
 def rows(batch):
