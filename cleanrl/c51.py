@@ -6,7 +6,7 @@ on the atoms. The agent still takes the action with the best mean. --v-min and -
 
 Paper: Bellemare et al. 2017, "A Distributional Perspective on Reinforcement Learning", https://arxiv.org/abs/1707.06887
 Departures: a small dense network for state observations, 101 atoms for the paper's 51, no clipping of rewards, and
-greedy evaluation. The target network's period counts environment steps. Adam's epsilon is the paper's.
+greedy evaluation. The target network's period counts environment steps.
 On CUDA the projection adds in no fixed order, so a run there need not repeat bit for bit.
 A time limit is not the end of the task, so its last observation is bootstrapped from.
 
@@ -245,6 +245,7 @@ def train(args: Args, run: "Run") -> None:
     """DQN's loop, with another loss."""
     envs = make_envs(args)
     agent = Agent(args, envs).to(run.device).eval()
+    # This epsilon is the paper's.
     optimizer = torch.optim.Adam(agent.network.parameters(), args.learning_rate, eps=0.01 / args.batch_size, fused=True)
     buffer = ReplayBuffer(args.buffer_size, agent.obs_size, action_shape=(), action_dtype=np.int64)
     best_action = run.accelerate(lambda obs: agent.q_network(obs).argmax(-1))
