@@ -2,6 +2,7 @@
 
 import math
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch import nn, tensor
 from torch.distributions import Categorical, Normal
 from torch.testing import assert_close
 
-from catalog import BY_NAME, checkpoint, logged, result
+from catalog import BY_NAME, case, checkpoint, logged, needs_compiler, result, spy_on
 from cleanrl import ppo_composite as composite
 from cleanrl.tools.check.trials import first_difference
 from composite_tasks import ANSWERS, Masked, WatchedTaxi
@@ -18,8 +19,8 @@ from composite_tasks import ANSWERS, Masked, WatchedTaxi
 pytestmark = pytest.mark.usefixtures("seed_torch")
 
 COMPOSITE = BY_NAME["ppo_composite"]
-QUESTIONS, PICTURE, MASKED, WORKSHOP, TAXI = [
-    f"composite_tasks:{name}-v0" for name in ["Questions", "Picture", "Masked", "Workshop", "WatchedTaxi"]
+QUESTIONS, PICTURE, MASKED, WORKSHOP, PANEL, TAXI = [
+    f"composite_tasks:{name}-v0" for name in ["Questions", "Picture", "Masked", "Workshop", "Panel", "WatchedTaxi"]
 ]
 # The numbers of the mixed action are: tool, two floats, two grips, two gears. The mask has a part for each choice.
 CHOICES, FLOATS = [0, 3, 4, 5, 6], [1, 2]
@@ -60,7 +61,7 @@ def test_masking_on_worked_numbers():
     agent = new_agent(QUESTIONS, actions="discrete")
     logits = with_outputs(agent, tensor([1.0, 100, 3, 4]).log())
     obs = tensor([[1.0, 0, 1, 0, 1, 0]])  # the question, and then the mask
-    log_prob, entropy = agent.log_prob_and_entropy(obs, tensor([[2.0]]))
+    log_prob, entropy = agent.policy(obs).log_prob(tensor([[2.0]])), agent.policy(obs).entropy()
     assert log_prob.item() == pytest.approx(math.log(3 / 4))
     assert entropy.item() == pytest.approx(math.log(4) / 4 + 3 / 4 * math.log(4 / 3))
     assert_close(torch.autograd.grad(log_prob, logits)[0], tensor([-0.25, 0, 0.25, 0]))
@@ -76,7 +77,8 @@ def test_log_probabilities_entropies_and_their_gradients_are_those_of_torch_dist
     log_probs += sum(choice.log_prob(actions[:, index]) for index, choice in zip(CHOICES, choices, strict=True))
     entropy = floats.entropy().sum() + sum(choice.entropy() for choice in choices)
 
-    ours, theirs = agent.log_prob_and_entropy(obs.expand(20, -1), actions), (log_probs, entropy.expand(20))
+    policy = agent.policy(obs.expand(20, -1))
+    ours, theirs = (policy.log_prob(actions), policy.entropy()), (log_probs, entropy.expand(20))
     assert_close(ours, theirs)
     weights = [agent.log_std, agent.actor[-1][-1].bias]
     assert_close(*[torch.autograd.grad(sum(pair).mean(), weights) for pair in (ours, theirs)])
@@ -84,8 +86,7 @@ def test_log_probabilities_entropies_and_their_gradients_are_those_of_torch_dist
 
 def test_samples_come_from_that_distribution_each_number_on_its_own(mixed):
     agent, obs, choices, floats = mixed
-    gumbel_noise = tensor(np.random.default_rng(0).gumbel(size=(5000, *agent.is_option.shape))).float()
-    actions = agent.sample(obs.expand(5000, -1), gumbel_noise, torch.randn(5000, 7)).detach()
+    actions = agent.policy(obs.expand(5000, -1)).sample()
     for index, choice in zip(CHOICES, choices, strict=True):
         shares = actions[:, index].long().bincount(minlength=len(choice.probs)) / 5000
         assert_close(shares, choice.probs, atol=0.025, rtol=0)
@@ -107,13 +108,12 @@ def test_the_update_starts_from_the_policy_that_played():
 def test_a_vector_becomes_the_environments_own_action():
     agent = new_agent(QUESTIONS, actions="mixed")
     vector = agent.for_environment(tensor([[2, -3, 0.5, 1, 0, 0, 3]]))[0].numpy()
-    args = composite.Args(env_id=QUESTIONS, env_kwargs={"actions": "mixed"})
-    action = composite.FlatActions(composite.load_env(args)).action(vector)
+    action = composite.FlatActions(gym.make(QUESTIONS, actions="mixed")).action(vector)
     np.testing.assert_equal(action, {"tool": 3, "arm": ([-1, 17.5], {"grip": [1, 0]}), "gears": [[0], [3]]})
     assert ANSWERS["mixed"][0].contains(action)
 
 
-@pytest.mark.parametrize("kind", ANSWERS)
+@pytest.mark.parametrize("kind", [case(kind, is_quick=kind != "mixed") for kind in ANSWERS])
 def test_the_right_action_is_learned_in_each_space(kind):
     # Floats take longer: while the spread is wide, clipping makes a mean at the bound the best one.
     steps = {"box": 2048, "mixed": 2560}.get(kind, 512)
@@ -131,7 +131,9 @@ def test_whole_numbers_in_a_box_are_refused_with_the_mend(capsys):
 # ---- Observations ----------------------------------------------------------------------------------------------------
 
 
-@pytest.mark.parametrize(("shape", "width_axis"), [((3, 16, 18), 2), ((16, 18, 3), 1)], ids=["first", "last"])
+@pytest.mark.parametrize(
+    ("shape", "width_axis"), [case((3, 16, 18), 2, is_quick=False), ((16, 18, 3), 1)], ids=["first", "last"]
+)
 def test_an_answer_that_needs_the_image_and_the_vector_is_learned_with_channels(shape, width_axis):
     settings = {"total_timesteps": 1024, "num_minibatches": 2, "eval_episodes": 4}
     run = COMPOSITE.train(PICTURE, {"shape": shape, "width_axis": width_axis}, **settings)
@@ -163,13 +165,22 @@ def test_what_counts_as_an_image():
 
 
 def test_only_boxes_are_standardised_and_no_mask_reaches_the_networks():
-    parts = [("kind", spaces.Discrete(2)), ("action_mask", spaces.MultiBinary(3)), ("dial", spaces.Box(0, 99, (1,)))]
-    space = spaces.Tuple([spaces.Dict(parts), spaces.MultiBinary(3)])
-    obs = tensor([[1.0, 0, 1, 1, 0, 10, 1, 1, 0], [0, 1, 0, 1, 1, 30, 0, 1, 1]])
+    obs = tensor([[1.0, 0, 1, 1, 0, 10, 1, 1, 0], [0, 1, 0, 1, 1, 30, 0, 1, 1]])  # kind, mask, dial, and the mask again
     for norm_obs, expected in [(True, [[1.0, 0, -1], [0, 1, 1]]), (False, [[1.0, 0, 10], [0, 1, 30]])]:
-        encoder = composite.Encoder(space, norm_obs)
-        encoder.update_statistics(obs)
-        assert_close(encoder(obs), tensor(expected))
+        args = composite.Args(env_id=PANEL, norm_obs=norm_obs)
+        agent = composite.Agent(args, composite.make_envs(args, evaluation=True))
+        seen = agent.standardize(obs, observe=True)
+        assert torch.equal(seen[:, -3:], obs[:, -3:])
+        assert_close([agent.actor[0](seen), agent.critic[0](seen)], [tensor(expected)] * 2)
+
+
+def test_the_statistics_move_at_each_step_and_the_update_gets_what_the_policy_saw(monkeypatch):
+    calls = spy_on(monkeypatch, composite.Agent, "policy")
+    run = COMPOSITE.train(WORKSHOP, num_envs=2, num_steps=8, total_timesteps=16, num_minibatches=1, update_epochs=1)
+    played, (_, learned) = torch.cat([seen for _, seen in calls[:8]]), calls[9]
+    assert sorted(learned.tolist()) == sorted(played.tolist())
+    weights = checkpoint(run)["pieces"]["agent"]
+    assert weights["actor.0.encoders.1.count"] == weights["critic.0.encoders.1.count"] == 2 + 16
 
 
 # ---- Masks -----------------------------------------------------------------------------------------------------------
@@ -245,7 +256,9 @@ def test_taxi_never_takes_an_illegal_action(monkeypatch):
 # ---- Runs ------------------------------------------------------------------------------------------------------------
 
 
-@pytest.mark.parametrize(("num_envs", "async_envs"), [(2, False), (1, True)], ids=["serial", "in a worker process"])
+@pytest.mark.parametrize(
+    ("num_envs", "async_envs"), [(2, False), case(1, True, is_quick=False)], ids=["serial", "in a worker process"]
+)
 def test_a_run_with_mixed_actions_and_masks_resumes_exactly(num_envs, async_envs, capsys):
     # Rollouts of 16 steps end in mid-episode. Annealing would depend on where the run was first meant to end.
     settings = {"num_envs": num_envs, "num_steps": 16, "update_epochs": 1, "anneal_lr": False}
@@ -255,3 +268,11 @@ def test_a_run_with_mixed_actions_and_masks_resumes_exactly(num_envs, async_envs
     assert "episodes restart" not in capsys.readouterr().out
     assert_close(checkpoint(whole)["pieces"], checkpoint(run)["pieces"], rtol=0, atol=0)
     assert first_difference(whole, run) is None
+
+
+@needs_compiler
+def test_without_images_the_runner_accelerates_all_that_a_step_calls(monkeypatch):
+    calls = spy_on(monkeypatch, composite.runner.Guard, "finish")
+    COMPOSITE.train(PANEL, compile=None, total_timesteps=128, update_epochs=1, eval_episodes=1)
+    ((guard, _),) = calls
+    assert [actor.is_dropped for actor in guard.speed.actors] == [False] * 4

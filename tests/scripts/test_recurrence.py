@@ -9,15 +9,17 @@ from torch import nn, tensor
 from torch.testing import assert_close
 
 import probes
-from catalog import BY_NAME, logged, result, scripts_where, spy_on
+from catalog import BY_NAME, logged, needs_compiler, result, scripts_where, spy_on
 from cleanrl import ppo_lstm
 from cleanrl.tools.check.tasks import Task
 
 LSTM = BY_NAME["ppo_lstm"]
 # With episodes of 5 and 3 steps, these rollouts and sequences end in mid-episode, and episodes end inside them.
 COUNTING = {"num_envs": 2, "num_steps": 8, "sequence_length": 4, "num_minibatches": 1, "update_epochs": 1}
+COUNTING |= {"learning_rate": 1e-30}  # so the weights never move
 # In such a run, the number of rows in a call tells what it was for.
 ROWS = {"evaluation": 1, "acting": 2, "training": 4, "advantages": 16}
+with_images = scripts_where(lambda script: script.pixels and script.has("lstm_size"))
 
 
 class Recall(Task):
@@ -62,9 +64,8 @@ def torchs_lstm(agent):
 
 
 def count_steps(monkeypatch, task=probes.Counter, **settings):
-    """Run with weights that never move, where the observation counts steps. Returns the state before each count."""
+    """Run where the observation counts steps. Returns the state before each count."""
     monkeypatch.setattr(probes.Counter, "instances", 0)
-    monkeypatch.setattr(ppo_lstm.Adam, "minimize", lambda *_: None)
     agent, _ = LSTM.load(LSTM.train(task, **COUNTING, norm_obs=False, eval_episodes=3, **settings))
     lstm, counts = torchs_lstm(agent), torch.arange(6.0).unsqueeze(1)
     states = [torch.cat(lstm(counts[:length])[1], dim=1) for length in range(1, 7)]
@@ -79,10 +80,9 @@ def test_a_rollout_is_cut_into_pieces_of_one_environment_each():
 
 
 def test_unrolling_is_torchs_lstm_with_the_same_gradients(agent):
-    agent.normalizer.update(3 * torch.randn(9, 4) + 1)
     obs, first_states, lstm = torch.randn(3, 7, 4), torch.randn(3, 10), torchs_lstm(agent)
     ours = ppo_lstm.unroll(agent, obs, first_states, torch.zeros(3, 7, dtype=torch.bool))
-    theirs, _ = lstm(agent.normalizer(obs), first_states.unsqueeze(0).chunk(2, dim=-1))
+    theirs, _ = lstm(obs, first_states.unsqueeze(0).chunk(2, dim=-1))
     assert_close(ours, theirs)
     assert_close(
         torch.autograd.grad(ours.square().sum(), list(agent.lstm.parameters())),
@@ -99,26 +99,27 @@ def test_neither_memory_nor_gradient_crosses_the_end_of_an_episode(agent):
 
 
 def test_the_state_always_holds_its_own_episode_whole_and_nothing_else(monkeypatch):
-    calls = spy_on(monkeypatch, ppo_lstm.Agent, "remember")
+    calls = spy_on(monkeypatch, ppo_lstm.Agent, "recur")
     _, states = count_steps(monkeypatch, total_timesteps=48)
     for purpose, rows in ROWS.items():
         obs, given = [torch.cat([call[index] for call in calls if len(call[1]) == rows]) for index in (1, 2)]
         counts = obs.flatten().long()
         assert (counts == 0).sum() >= 3, purpose
         assert_close(given, states[counts], msg=lambda problem, purpose=purpose: f"In {purpose}: {problem}")
-    first_of_second_rollout = [obs for _, obs, _ in calls if len(obs) == ROWS["acting"]][8]
+    first_of_second_rollout = [obs for _, obs, _ in calls if len(obs) == ROWS["acting"]][2 * 8]  # two calls a step
     assert first_of_second_rollout.flatten().tolist() == [3, 2]  # so the state was carried into it
 
 
-@scripts_where(lambda script: script.pixels and script.has("lstm_size"))
+@with_images
 def test_with_images_too_the_state_holds_its_own_episode_and_nothing_else(script, monkeypatch):
-    calls = spy_on(monkeypatch, script.module.Agent, "remember")
-    run = script.train(probes.Stepping, **COUNTING, learning_rate=1e-30, total_timesteps=48, eval_episodes=2)
+    calls = spy_on(monkeypatch, script.module.Agent, "recur")
+    run = script.train(probes.Stepping, **COUNTING, total_timesteps=48, eval_episodes=2)
     agent, _ = script.load(run)
     features = agent.trunk(torch.cat([script.shown(obs) for obs in probes.Stepping.OBSERVATIONS]))
     states = torch.cat([torch.cat(torchs_lstm(agent)(features[:length])[1], dim=1) for length in range(1, 6)])
     states = torch.cat([torch.zeros(1, agent.state_size), states])
-    for purpose, rows in ROWS.items():
+    for purpose in ["evaluation", "acting", "training"]:  # the advantages come from the memories of acting
+        rows = ROWS[purpose]
         seen, given = [torch.cat([call[index] for call in calls if len(call[1]) == rows]) for index in (1, 2)]
         counts = torch.cdist(seen, features).argmin(1)
         assert (counts == 0).sum() >= 2, purpose
@@ -136,9 +137,23 @@ def test_a_time_limit_is_bootstrapped_with_the_memory_of_its_own_episode(monkeyp
     assert_close(next_values, worth[counts + 1])
 
 
+@with_images
+def test_with_images_too_each_step_is_bootstrapped_from_what_it_led_to(script, monkeypatch):
+    is_ppo = script.has("clip_coef")
+    calls = spy_on(monkeypatch, script.module, "gae" if is_ppo else "lambda_returns")
+    agent, _ = script.load(script.train(probes.Stepping, **COUNTING, total_timesteps=32, eval_episodes=1))
+    features = agent.trunk(torch.cat([script.shown(obs) for obs in probes.Stepping.OBSERVATIONS]))
+    memories, _ = torchs_lstm(agent)(features)
+    worth = agent.value(memories) if is_ppo else agent.q_network(memories).amax(-1)
+    next_values, truncated = [torch.cat([call[index] for call in calls]) for index in (-5, -3)]
+    counts = torch.arange(16).unsqueeze(1).expand(-1, 2) % 5
+    assert torch.equal(truncated, counts == 4)
+    assert_close(next_values, worth[counts + 1])
+
+
 def test_a_resume_clears_the_state_of_just_those_episodes_that_restart(monkeypatch, capsys):
     count_steps(monkeypatch, HalfHidden, total_timesteps=16)
-    calls = spy_on(monkeypatch, ppo_lstm.Agent, "remember")
+    calls = spy_on(monkeypatch, ppo_lstm.Agent, "recur")
     _, states = count_steps(monkeypatch, HalfHidden, total_timesteps=32, resume=True)
     assert "episodes restart" in capsys.readouterr().out
     _, obs, state = calls[0]
@@ -150,6 +165,21 @@ def test_the_update_starts_from_the_policy_that_played():
     # With one step for each rollout, the logged ratios are the first ones, while weights and statistics both move.
     run = LSTM.train(total_timesteps=512, update_epochs=1, num_minibatches=1, sequence_length=8, learning_rate=0.02)
     assert np.abs(logged(run, "losses/old_approx_kl")).max() < 1e-6
+
+
+def test_a_layer_in_the_trunk_takes_effect_in_acting_and_in_training_alike(agent):
+    agent.trunk, obs, state = nn.Linear(4, 4), torch.randn(3, 1, 4), torch.randn(3, 10)
+    unrolled = ppo_lstm.unroll(agent, obs, state, torch.zeros(3, 1, dtype=torch.bool))
+    assert_close(unrolled[:, 0], agent.remember(obs[:, 0], state)[0])
+    assert torch.autograd.grad(unrolled.sum(), agent.trunk.weight)[0].any()
+
+
+@needs_compiler
+def test_the_runner_accelerates_all_that_a_step_calls(monkeypatch):
+    calls = spy_on(monkeypatch, ppo_lstm.runner.Guard, "finish")
+    LSTM.train("CartPole-v1", compile=None, update_epochs=1, eval_episodes=1)
+    ((guard, _),) = calls
+    assert [actor.is_dropped for actor in guard.speed.actors] == [False] * 4
 
 
 def test_a_task_that_needs_memory_is_solved_with_it_and_not_without():

@@ -145,6 +145,23 @@ class Workshop(gym.Env):
         return obs, -self.position, False, self.time == 7, info
 
 
+class Panel(gym.Env):
+    """One step, which shows a discrete value, a mask and a Box."""
+
+    def __init__(self):
+        mask, dial = spaces.Box(0, 1, (3,), np.int8), spaces.Box(0, 99, (1,))
+        self.observation_space = spaces.Dict([("kind", spaces.Discrete(2)), ("action_mask", mask), ("dial", dial)])
+        self.action_space = spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        self.obs = self.observation_space.sample() | {"action_mask": self.np_random.permutation(np.int8([1, 1, 0]))}
+        return self.obs, {}
+
+    def step(self, action):
+        assert self.obs["action_mask"][action], f"{action} is illegal"
+        return self.obs, float(action), True, False, {}
+
+
 class WatchedTaxi(gym.Wrapper):
     """Taxi, which notes for each action whether its mask allowed it."""
 
@@ -159,6 +176,6 @@ class WatchedTaxi(gym.Wrapper):
         return super().step(action)
 
 
-for task in [Questions, Picture, Masked, Workshop]:
+for task in [Questions, Picture, Masked, Workshop, Panel]:
     gym.register(f"{task.__name__}-v0", entry_point=task)
 gym.register("WatchedTaxi-v0", entry_point=lambda: WatchedTaxi())
