@@ -16,22 +16,27 @@ from .guard import Guard
 from .images import import_ale, require_images
 from .launch import learn, main
 from .loading import make
+from .memory import require_bytes
 from .parallel_envs import require_a_small_rollout, require_finite_rewards, with_explanations
 from .pools import check_atari_pool, check_procgen_pool
-from .memory import require_bytes
+from .ranks import RankGuard, check_devices
 from .recording import record
+from .robotics import make_with_robotics
 
 __all__ = [
     "Guard",
+    "RankGuard",
     "check_atari_pool",
+    "check_devices",
     "check_procgen_pool",
     "import_ale",
     "learn",
     "main",
     "make",
+    "make_with_robotics",
     "record",
-    "require_bytes",
     "require_a_small_rollout",
+    "require_bytes",
     "require_finite_rewards",
     "require_images",
     "undisturbed",

@@ -3,7 +3,6 @@
 import signal
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -15,14 +14,24 @@ from torch.testing import assert_close
 from arcade import ARCADE, ATARI_SCRIPTS, every_atari_script, game_flags
 from catalog import BY_NAME, case, logged, refusal, result, scripts_where, spy_on
 from cleanrl import ppo_atari, ppo_atari_lstm
-from cleanrl.ppo_atari import Args, finished_episodes, load_atari, make_envs
+from cleanrl.ppo_atari import Args, load_atari, make_envs, prepare_images
 from same_runs import assert_same_run
 
 PPO = BY_NAME["ppo_atari"]
 NOOP, FIRE, RIGHT = 0, 1, 2
-IDLE_AGENT = SimpleNamespace(
-    training=False, train=lambda _: None, eval=lambda: None, act=lambda obs, state: (np.array([NOOP]), state)
-)
+
+
+class IdleAgent(torch.nn.Module):
+    def act(self, obs, state):
+        return np.array([NOOP]), state
+
+
+def finished_episodes(info):
+    return list(ppo_atari.finished_episodes(info).values())
+
+
+def without_learning(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "backward", lambda *_, **__: None)
 
 
 def one_game(env_id=ARCADE, **env_kwargs):
@@ -80,15 +89,33 @@ def test_each_life_is_served_and_starts_a_new_stack():
     assert (game.games, game.lives) == (1, 2)
 
 
-def test_games_start_after_1_to_30_frames_and_a_seed_starts_a_new_one_even_between_lives():
+def test_games_start_after_1_to_30_frames_and_the_seed_of_a_later_life_is_ignored():
     env, waits = load_atari(Args(env_id=ARCADE)), set()
     for seed in range(200):
-        env.reset(seed=seed)
-        assert env.unwrapped.lives == 3
+        for lives in [3, 2, 1]:  # `Episodes` passes a seed to every reset
+            env.reset(seed=seed)
+            assert (env.unwrapped.games, env.unwrapped.lives) == (seed + 1, lives)
+            while not env.step(NOOP)[2]:
+                pass
         waits.add(env.unwrapped.pressed.index(FIRE))
-        while not env.step(NOOP)[2]:
-            pass
     assert waits == set(range(1, 31))
+
+
+def test_a_seeded_reset_starts_a_new_game_even_just_after_a_lost_life():
+    envs, game = one_game()
+    first_frames = game.pressed.copy()
+    while not idle(envs)[2]:
+        pass
+    envs.reset(seed=0)
+    assert (game.lives, game.pressed) == (3, first_frames)
+
+
+def test_wrappers_see_the_emulators_info_when_a_life_is_lost():
+    envs, _ = one_game("BreakoutNoFrameskip-v4")
+    while "final_info" not in (info := idle(envs)[-1]):
+        pass
+    assert (info["final_info"]["lives"].tolist(), info["final_info"]["game_goes_on"].tolist()) == ([4], [1])
+    assert envs.metadata["render_fps"] == 15
 
 
 @pytest.mark.parametrize("ending", ["last_frame", "max_episode_steps"])
@@ -116,22 +143,23 @@ def test_a_lost_life_keeps_the_bricks():
 def test_a_policy_that_never_presses_fire_still_loses_its_lives():
     lives = []
     args = Args(env_kwargs={"max_episode_steps": 2000})
-    ppo_atari.evaluate(IDLE_AGENT, args, 1, on_step=lambda envs: lives.append(envs.envs[0].unwrapped.ale.lives()))
+    ppo_atari.evaluate(IdleAgent(), args, 1, on_step=lambda envs: lives.append(envs.envs[0].unwrapped.ale.lives()))
     assert set(lives) == {5, 4, 3, 2, 1}
     assert len(lives) < 400
 
 
+@pytest.mark.slow
 def test_evaluation_ends_in_a_game_that_is_stuck_and_has_no_time_limit():
     steps = []
     args = Args(env_id=ARCADE, env_kwargs={"jammed": True}, frame_stack=1)
-    assert ppo_atari.evaluate(IDLE_AGENT, args, 1, on_step=steps.append) == [0]
+    assert ppo_atari.evaluate(IdleAgent(), args, 1, on_step=steps.append) == [0]
     assert len(steps) == 27_000
 
 
 def test_the_memory_holds_one_life_in_acting_training_and_evaluation(monkeypatch):
     script = BY_NAME["ppo_atari_lstm"]
-    monkeypatch.setattr(ppo_atari_lstm.Adam, "minimize", lambda *_: None)
-    calls = spy_on(monkeypatch, ppo_atari_lstm.Agent, "remember")
+    without_learning(monkeypatch)
+    calls = spy_on(monkeypatch, ppo_atari_lstm.Agent, "recur")
     # Lives end inside these rollouts and sequences, and run on from one into the next.
     agent, _ = script.load(script.train(**game_flags(script, num_steps=10, sequence_length=5, total_timesteps=40)))
     calls = calls.copy()  # without those that follow
@@ -139,7 +167,7 @@ def test_the_memory_holds_one_life_in_acting_training_and_evaluation(monkeypatch
         features = agent.trunk(torch.tensor([80, 120, 160, 200], dtype=torch.uint8).view(4, 1, 1, 1).tile(36, 36))
         states = [torch.zeros(1, agent.state_size)]
         for seen in features[:3]:
-            states.append(agent.remember(seen[None], states[-1])[1])
+            states.append(agent.recur(seen[None], states[-1])[1])
     for purpose, rows in {"evaluation": 1, "acting": 2, "training": 4}.items():
         seen, given = [torch.cat([call[index] for call in calls if len(call[1]) == rows]) for index in (1, 2)]
         steps = torch.cdist(seen, features).argmin(-1)  # of its life, as the screen shows
@@ -148,20 +176,21 @@ def test_the_memory_holds_one_life_in_acting_training_and_evaluation(monkeypatch
 
 
 def test_a_time_limit_is_bootstrapped_from_its_own_last_screen(monkeypatch):
-    monkeypatch.setattr(ppo_atari.Adam, "minimize", lambda *_: None)
+    without_learning(monkeypatch)
     calls = spy_on(monkeypatch, ppo_atari, "gae")
     steps = spy_on(monkeypatch, ppo_atari.Run, "count_step")
     agent, _ = PPO.load(PPO.train(**game_flags(PPO, env_kwargs={"max_episode_steps": 50})))
     values, next_values, terminated, truncated = [torch.cat([call[index] for call in calls]) for index in range(1, 5)]
+    assert truncated.any()
     goes_on = ~(terminated | truncated)[:-1]
     assert_close(next_values[:-1][goes_on], values[1:][goes_on])
     last_screens = np.stack([steps[step][1]["final_obs"][env] for step, env in truncated.nonzero()])
-    assert_close(next_values[truncated], agent.value(agent.trunk(torch.as_tensor(last_screens))))
+    assert_close(next_values[truncated], agent.policy_and_value(torch.as_tensor(last_screens))[1])
 
 
 @scripts_where(lambda script: script.name in ("ppo_atari", "ppo_atari_lstm"))
 def test_the_update_starts_from_the_policy_that_played(script):
-    # With one gradient step a rollout the logged ratios are the first ones, from features that acting had kept.
+    # With one gradient step a rollout the logged ratios are the first ones, against what acting had kept.
     run = script.train(**game_flags(script, num_steps=6, total_timesteps=48, learning_rate=0.003))
     assert np.abs(logged(run, "losses/old_approx_kl")).max() < 1e-6
 
@@ -224,6 +253,37 @@ def test_unlike_stable_baselines3_a_game_cut_off_in_mid_step_shows_its_last_scre
     assert (ours.step(NOOP)[0].max(), theirs.step(NOOP)[0].max()) == (100, 80)
 
 
+@pytest.mark.parametrize(
+    ("shape", "frame"),
+    [
+        ((8, 8), (36, 36)),
+        ((50, 100, 1), (50, 84)),
+        ((210, 20, 3), (84, 36)),
+        ((40, 3), (40, 36)),
+        ((1, 1, 1), (36, 36)),
+    ],
+)
+def test_own_images_become_grey_stacks_that_start_as_one_frame_repeated(shape, frame):
+    class Fading(gym.Env):
+        observation_space, action_space = gym.spaces.Box(0, 200, shape, np.uint8), gym.spaces.Discrete(2)
+
+        def reset(self, *, seed=None, options=None):
+            self.screen = np.full(shape, 200, np.uint8)
+            return self.screen, {}
+
+        def step(self, action):
+            self.screen -= 50  # in place, as an environment that reuses its array does
+            return self.screen, -3.5 + 4 * action, False, False, {}
+
+    env = prepare_images(Fading(), Args(frame_stack=3))
+    (first, _), (second, cost, *_), (third, pay, *_) = env.reset(), env.step(0), env.step(1)
+    assert env.observation_space == gym.spaces.Box(0, 255, (3, *frame), np.uint8)
+    for stack, greys in [(first, [200, 200, 200]), (second, [200, 200, 150]), (third, [200, 150, 100])]:
+        assert stack in env.observation_space
+        assert (stack == np.reshape(greys, (3, 1, 1))).all()
+    assert (cost, pay) == (-1, 0.5)
+
+
 @pytest.mark.parametrize("shape", [(84, 84), (36, 36), (43, 44), (60, 83)])
 def test_the_network_takes_every_size_that_the_wrappers_give(shape):
     images = torch.full((2, 4, *shape), 255, dtype=torch.uint8)
@@ -234,7 +294,7 @@ def test_the_network_takes_every_size_that_the_wrappers_give(shape):
 # ---- Resuming --------------------------------------------------------------------------------------------------------
 
 
-@scripts_where(lambda script: script.name in ATARI_SCRIPTS, quick=["ppo_atari", "dqn_atari"])
+@scripts_where(lambda script: script.name in ATARI_SCRIPTS, quick=["dqn_atari"])
 def test_a_real_game_with_sticky_actions_resumes_exactly(script, monkeypatch, capsys):
     settings = {"num_envs": 1, "total_timesteps": 112, "resume": True}
     settings |= script.only_known(num_steps=8, buffer_size=60, train_frequency=24, update_frequency=24)
@@ -275,19 +335,11 @@ def test_a_game_that_follows_a_real_game_over_is_replayed_exactly():
 # ---- Bad input -------------------------------------------------------------------------------------------------------
 
 
-@pytest.mark.parametrize(
-    ("name", "module", "package"),
-    [
-        ("ppo_atari", "ale_py", "ale-py"),
-        ("ppo_atari", "cv2", "opencv-python-headless"),
-        ("dqn_atari", "psutil", "psutil"),
-    ],
-)
-def test_a_missing_package_is_named(name, module, package, monkeypatch, capsys):
-    script = BY_NAME[name]
-    assert script.form.pixels  # worked out, and cached, while the package is still there
+@pytest.mark.parametrize(("module", "package"), [("ale_py", "ale-py"), ("cv2", "opencv-python-headless")])
+def test_a_missing_package_is_named(module, package, monkeypatch, capsys):
+    assert PPO.form.pixels  # worked out, and cached, while the package is still there
     monkeypatch.setitem(sys.modules, module, None)
-    assert refusal(script, capsys, **game_flags(script)).endswith(f"pip install {package}")
+    assert refusal(PPO, capsys, **game_flags(PPO)).endswith(f"pip install {package}")
 
 
 @pytest.mark.parametrize(

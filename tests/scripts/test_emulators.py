@@ -5,10 +5,12 @@ from dataclasses import replace
 from catalog import CLEANRL, checkpoint, optimizer_steps, result, scripts_where, tags_of
 from cleanrl.tools.check.tasks import Quiz
 
-scripts_for_emulators = scripts_where(lambda script: script.pixels or script.many_agents)
+
+def scripts_for_emulators(*quick):
+    return scripts_where(lambda script: script.pixels or script.many_agents, quick)
 
 
-@scripts_for_emulators
+@scripts_for_emulators("ppo_atari", "dqn_atari", "pqn_atari_envpool", "mappo_pettingzoo")
 def test_it_learns_which_action_pays_for_each_observation(script):
     answers = [0, 1, 1, 0]
     settings = script.only_known(num_steps=16, update_epochs=2, e_policy=2, v_value=2, num_minibatches=2)
@@ -20,14 +22,15 @@ def test_it_learns_which_action_pays_for_each_observation(script):
     assert [script.module.evaluate(agent, exam, 1) for exam in exams] == [[1]] * 4
 
 
-@scripts_for_emulators
+@scripts_for_emulators("ppo_atari", "ppo_atari_envpool", "ppo_procgen", "ppo_pettingzoo_ma_atari", "mappo_pettingzoo")
 def test_it_plays_and_updates_on_its_real_emulator(script):
     settings = script.real_task()
     run = script.train(**settings)
     assert result(run)["global_step"] == settings["total_timesteps"]
     assert min(optimizer_steps(run)) >= 2
     pieces = checkpoint(run)["pieces"]
-    adam = pieces.get("optimizer") or pieces["optimizers"]
-    assert all(gradient.any() for name, gradient in adam.items() if name.endswith("mean"))
+    optimizers = [piece for name, piece in pieces.items() if name.endswith("optimizer")]
+    for adam in optimizers:  # a gradient has reached each
+        assert any(weight["exp_avg"].any() for weight in adam["state"].values())
     # CleanRL has no MAPPO, which writes the tags of PPO.
     assert tags_of(run) >= set(CLEANRL.get(script.name, CLEANRL["ppo"])["tags"])

@@ -4,6 +4,8 @@ import collections
 import contextlib
 import multiprocessing
 import os
+import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -14,6 +16,7 @@ from pathlib import Path
 import filelock
 import pytest
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.testing import assert_close
 
 import probes
@@ -22,6 +25,8 @@ from catalog import BY_NAME, ROOT, SUPPORT, case, checkpoint, contents, logged, 
 from cleanrl.tools.check.tasks import STOP_AFTER
 from cleanrl.tools.check.trials import first_difference
 from cleanrl.tools.run_folder import open_run
+from onefile_runner.flags import read_command_line
+from same_runs import assert_same_pieces
 
 SCRIPT = BY_NAME["ppo_atari_multigpu"]
 PATIENCE = 300  # seconds after which ranks are taken to wait for each other forever
@@ -43,6 +48,11 @@ def flags(**settings):
     return SCRIPT.flags(**SETTINGS | settings)
 
 
+def plainly(words):
+    """Only the runner reads `--name False`."""
+    return re.sub(r"--([\w-]+)\nFalse", r"--no-\1", "\n".join(words)).split("\n")
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
@@ -53,9 +63,9 @@ def read_notes(folder, rank):
 
 
 @contextlib.contextmanager
-def torchrun(options, port, program, words, folder="."):
+def torchrun(options, port, program, words, folder=".", path=f"{SUPPORT}{os.pathsep}{ROOT}"):
     command = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": f"{SUPPORT}{os.pathsep}{ROOT}"}
+    variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": path}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen([*command, *options, program, *words], cwd=folder, env=variables, **pipes) as process:
         try:
@@ -73,7 +83,7 @@ def output_of_success(process):
 def run_ranks(*flags_by_rank, variables=None):
     """Start a rank for each list of flags. Unlike torchrun this takes no time, and ends no rank that hangs."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([first_difference.__module__, SCRIPT.module.__name__])
+    context.set_forkserver_preload([first_difference.__module__, SCRIPT.module.__name__, "torch._dynamo", "cv2"])
     team = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
     processes = []
     for rank, words in enumerate(flags_by_rank):
@@ -108,11 +118,12 @@ def assert_refused(ranks, *phrases):
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
-    """Two ranks under the real torchrun: their run folder, their output, and the notes of each."""
+    """Two ranks: their run folder, their output, and the notes of each."""
     folder = tmp_path_factory.mktemp("pair")
-    with torchrun(["--nproc-per-node=2"], free_port(), rank_spy.__file__, flags(), folder) as process:
-        output = output_of_success(process)
-    return folder / "run", output, [read_notes(folder, rank) for rank in range(2)]
+    with contextlib.chdir(folder):
+        ranks = run_ranks(flags(), flags())
+    assert_finished_alike(ranks)
+    return folder / "run", ranks[0].output + ranks[1].output, [rank.notes for rank in ranks]
 
 
 def test_ranks_end_with_equal_weights(pair):
@@ -127,16 +138,20 @@ def test_the_update_is_that_of_one_process_on_the_joined_batch(pair):
     run, _, (first, second) = pair
     agent, args = SCRIPT.load(run)
     agent.load_state_dict(first["first_weights"])
-    optimizer = SCRIPT.module.Adam(agent.parameters(), args.learning_rate, eps=1e-5)
+    optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5)
     assert len(first["updates"]) == 3 * 2 * 2
     for one, other in zip(first["updates"], second["updates"], strict=True):
         # The limit bites, and unequally, so clipping before averaging would turn the gradient.
         assert args.max_grad_norm < one["norm"] != other["norm"] > args.max_grad_norm
         joined = SCRIPT.module.Batch(*map(torch.cat, zip(one["batch"], other["batch"], strict=True)))
-        optimizer.learning_rate.fill_(one["learning_rate"])
-        SCRIPT.module.pixel_update(agent, optimizer, joined, one["clip"], args)
+        optimizer.param_groups[0]["lr"] = one["learning_rate"]
+        optimizer.zero_grad()
+        SCRIPT.module.ppo_loss(*agent.policy_and_value(joined.obs), joined, one["clip"], args)[0].backward()
+        torch.nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
+        optimizer.step()
     assert_close(agent.state_dict(), first["agent"], rtol=0, atol=1e-5)
-    assert_close(optimizer.mean, first["optimizer"]["mean"], rtol=0, atol=1e-6)  # Adam's step hides a wrong scale
+    for index, state in optimizer.state_dict()["state"].items():  # Adam's step hides a wrong scale
+        assert_close(state["exp_avg"], first["optimizer"][index]["exp_avg"], rtol=0, atol=1e-6)
 
 
 def test_one_rank_writes_and_speaks(pair):
@@ -165,15 +180,49 @@ def test_all_ranks_steps_and_episodes_are_logged(pair):
 def test_ranks_share_no_stream_with_each_other_or_with_the_next_seed(pair):
     *_, notes = pair
     next_seed = [rank.notes for rank in run_ranks(*[flags(seed=2, total_timesteps=ROLLOUT)] * 2)]
-    for stream in ["env_seeds", "generators"]:
+    for stream in ["env_seeds", "torch_draws"]:
         values = [value for rank in [*notes, *next_seed] for value in rank[stream]]
         assert len(set(values)) == len(values) >= 8
+    assert len({rank["generators"][0] for rank in [*notes, *next_seed]}) == 4  # `run.rng`, for an edited copy
 
 
-def test_ranks_do_not_share_torchs_generator(pair):
-    """An edited copy that samples its actions or drops units with torch would draw the same noise on every rank."""
-    *_, (first, second) = pair
-    assert first["torch_draw"] != second["torch_draw"]
+def test_without_the_runner_ranks_learn_and_log_the_same(pair):
+    run, _, notes = pair
+    ranks = run_ranks(*[plainly(flags())] * 2, variables={rank: {"WITHOUT_RUNNER": "1"} for rank in range(2)})
+    assert_finished_alike(ranks)
+    assert not Path("run/checkpoint.pt").exists()
+    assert_close(torch.load("run/model.pt"), notes[0]["agent"], rtol=0, atol=0)
+    assert len(list(Path("run").glob("events.out.*"))) == 1
+    for tag in ["charts/episodic_return", "losses/approx_kl"]:
+        events = EventAccumulator("run").Reload().Scalars(tag)
+        assert [event.value for event in events] == pytest.approx(logged(run, tag))
+
+
+@pytest.mark.slow
+def test_a_lone_copy_trains_under_torchrun():
+    shutil.copy(SCRIPT.path, ".")
+    Path("sitecustomize.py").write_text("import sys\nsys.modules.update(onefile_runner=None, cleanrl=None)\n")
+    words = plainly(flags(**SCRIPT.real_task() | {"total_timesteps": ROLLOUT}))
+    with torchrun(["--nproc-per-node=2"], free_port(), SCRIPT.path.name, words, path=os.getcwd()) as process:
+        output = output_of_success(process)
+    assert "The runner is not installed" in output
+    assert result(Path("run"))["global_step"] == ROLLOUT
+
+
+@pytest.mark.slow
+def test_every_rank_starts_from_the_weights_that_rank_0_was_given(pair):
+    run, _, notes = pair
+    ranks = run_ranks(*[flags(init_from=str(run), total_timesteps=ROLLOUT, bf16=True)] * 2)
+    assert_finished_alike(ranks)
+    assert_close(ranks[1].notes["first_weights"], notes[0]["agent"], rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_a_finished_run_trains_further_with_equal_weights(pair):
+    shutil.copytree(pair[0], "run")
+    ranks = run_ranks(*[["--run-dir", "run", "--resume", "--total-timesteps", str(5 * ROLLOUT)]] * 2)
+    assert_finished_alike(ranks)
+    assert [rank.notes["global_steps"] for rank in ranks] == [[4 * ROLLOUT, 5 * ROLLOUT]] * 2
 
 
 @pytest.mark.parametrize(("share", "stops"), [(0.25, True), case(0.75, False, is_quick=False)])
@@ -251,7 +300,7 @@ def test_without_torchrun_it_is_ppo_atari():
     alone = SCRIPT.train(local_num_envs=2, run_dir="alone", **settings)
     plain = BY_NAME["ppo_atari"].train(num_envs=2, run_dir="plain", **settings)
     assert first_difference(alone, plain) is None
-    assert_close(checkpoint(alone)["pieces"]["optimizer"], checkpoint(plain)["pieces"]["optimizer"], rtol=0, atol=0)
+    assert_same_pieces(checkpoint(alone)["pieces"], checkpoint(plain)["pieces"])
 
 
 @pytest.mark.parametrize(
@@ -265,7 +314,7 @@ def test_without_torchrun_it_is_ppo_atari():
     ],
 )
 def test_device_ids_parse(words, expected):
-    assert SCRIPT.module.read_command_line([*words, "--seed", "7"]) == {"device_ids": expected, "seed": 7}
+    assert read_command_line(SCRIPT.module.Args, [*words, "--seed", "7"]) == {"device_ids": expected, "seed": 7}
 
 
 @pytest.mark.parametrize("words", ["--device-ids 0 one", "--device-ids -1", "--device-ids 0 1", "--backend nccl"])

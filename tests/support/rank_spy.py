@@ -6,9 +6,11 @@ import os
 import sys
 from pathlib import Path
 
+import gymnasium as gym
 import torch
 
 from cleanrl import ppo_atari_multigpu as script
+from onefile_runner import files
 
 
 def after(owner, name, take_note):
@@ -24,28 +26,37 @@ def after(owner, name, take_note):
 
 
 def watch(notes, pieces):
-    seeds = []
+    seeds, tags = [], []
 
     def note_start(_obs, _team, _envs, **named):
         pieces.update(named)
         notes["first_weights"] = copy.deepcopy(named["agent"].state_dict())
 
-    def note_gradient(report, _agent, optimizer, batch, clip, _args):
-        step = {"batch": list(batch), "clip": clip, "learning_rate": optimizer.learning_rate.item()}
-        notes["updates"].append(step | {"norm": report["gradient"].norm().item()})
+    def note_loss(loss_and_metrics, _policy, _values, batch, clip, _args):
+        tags[:] = loss_and_metrics[1]
+        learning_rate = pieces["optimizer"].param_groups[0]["lr"]
+        notes["updates"].append({"batch": list(batch), "clip": clip, "learning_rate": learning_rate})
 
-    def note_rollout(_result, team):
+    def average(team, tensors):
+        if tensors[0].dim() > 0:  # gradients
+            notes["updates"][-1]["norm"] = torch.nn.utils.get_total_norm(tensors).item()
+        elif len(tensors) > 1:  # an epoch's figures
+            notes["own_kl"].append(tensors[tags.index("losses/approx_kl")].item())
+        own_average(team, tensors)
+
+    def note_rollout(_result, team, infos):
+        notes["episodes"] += [episode for info in infos for episode in script.finished_episodes(info).values()]
         notes["global_steps"].append(team.run.global_step)
         notes["generators"].append(team.run.rng.bit_generator.state["state"]["state"])
+        notes["torch_draws"].append(torch.rand(1, generator=torch.default_generator.clone_state()).item())
         notes["env_seeds"] = list(seeds)  # before the final evaluation adds those that all runs share
 
+    own_average, script.Team.average = script.Team.average, average
     after(script.Team, "start", note_start)
-    after(script, "local_gradient", note_gradient)
-    after(script.Team, "log_episodes", note_rollout)
-    after(script.Team, "count_step", lambda _, team, info: notes["episodes"].extend(script.finished_episodes(info)))
-    after(script, "ppo_metrics", lambda metrics, *_: notes["own_kl"].append(metrics["losses/approx_kl"].item()))
-    after(script, "replacing", lambda _, path: notes["written"].append(path.name))
-    after(script.TidySteps, "reset", lambda _, env, seed, options: seeds.append(seed))
+    after(script, "ppo_loss", note_loss)
+    after(script.Team, "count_steps", note_rollout)
+    after(files, "replacing", lambda _, path: notes["written"].append(path.name))
+    after(gym.wrappers.RecordEpisodeStatistics, "reset", lambda _, env, seed, options: seeds.append(seed))
 
 
 def break_the_compiler():
@@ -61,11 +72,13 @@ def main(flags):
     watch(notes, pieces)
     if "BROKEN_COMPILER" in os.environ:
         break_the_compiler()
+    if "WITHOUT_RUNNER" in os.environ:
+        script.runner = None
     try:
         sys.exit(script.main(flags))
     finally:
-        notes["torch_draw"] = torch.rand(1).item()
-        notes |= {name: piece.state_dict() for name, piece in pieces.items()}
+        if pieces:
+            notes["agent"], notes["optimizer"] = pieces["agent"].state_dict(), pieces["optimizer"].state_dict()["state"]
         torch.save(dict(notes), f"notes-{os.environ['RANK']}.pt")
 
 
