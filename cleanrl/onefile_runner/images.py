@@ -17,7 +17,7 @@ def import_ale() -> Any:
     return ale_py
 
 
-def require_images(env: gym.Env, other_observations: str, other_actions: str) -> None:
+def require_images(env: gym.Env, other_observations: str, other_actions: str, shrinks: bool = True) -> None:
     """Refuse all but uint8 images with Discrete actions, and name the scripts that take the others."""
     space, actions, source = env.observation_space, env.action_space, f"--env-id {env_name(env)}".strip()
     shape = space.shape or ()
@@ -30,7 +30,8 @@ def require_images(env: gym.Env, other_observations: str, other_actions: str) ->
         isinstance(actions, gym.spaces.Discrete),
         f"{source} has {actions} actions and this script needs Discrete ones; use {other_actions}",
     )
-    require_package("cv2", "opencv-python-headless", "shrinking images")
+    if shrinks:
+        require_package("cv2", "opencv-python-headless", "shrinking images")
 
 
 def env_name(env: gym.Env) -> str:
