@@ -11,11 +11,12 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from catalog import BY_NAME, case, checkpoint, logged, refusal, result, spy_on
+from catalog import BY_NAME, case, checkpoint, logged, optimizer_steps, refusal, result, spy_on
 from cleanrl import ppo_atari_envpool, pqn_atari_envpool_lstm
 from cleanrl.ppo_atari_envpool import Args, evaluate, finished_episodes, make_envs, true_next_obs
 from cleanrl.tools.run_folder import open_run
-from envpool_tasks import NumberedSteps, Pressing, needs_procgen
+from envpool_tasks import NumberedSteps, Pressing, Windfall, needs_procgen
+from onefile_runner.recording import play_back, recordings_of
 
 PPO, LSTM = BY_NAME["ppo_atari_envpool"], BY_NAME["pqn_atari_envpool_lstm"]
 ATARI_SCRIPTS = ["ppo_atari_envpool", "pqn_atari_envpool", "pqn_atari_envpool_lstm", "ppo_rnd_envpool"]
@@ -69,7 +70,7 @@ def played():
         next_obs, reward, terminated, truncated, info = envs.step(action)
         reached = true_next_obs(next_obs, info)
         rows.append({"obs": obs, "reached": reached, "reward": reward, "terminated": terminated, "cut": truncated})
-        games += [(step, *game) for game in finished_episodes(info)]
+        games += [(step, *game) for game in finished_episodes(info).values()]
         obs = next_obs
     bare = [play_a_bare_pool(seed, column) for seed, column in zip(seeds[0], actions.T, strict=True)]
     return as_columns(rows), games, bare
@@ -141,13 +142,13 @@ def test_no_two_runs_evaluations_or_parts_of_a_run_share_a_stream(monkeypatch):
     for seed in [0, 1]:
         evaluation.reset(seed=seed)
         first_frames += list(training.reset(seed=seed)[0])
-        training.step(np.zeros(4))
-        first_frames += list(training.reset(options={"recordings": training.call("recording")})[0])
+        first_frames += list(play_back(training, recordings_of(training), [seed, 4])[0])  # a resume at step 4
     assert len(set(itertools.chain(*seeds))) == 2 * (1 + 4 + 4)
     assert len({frame.tobytes() for frame in first_frames}) == 16
     assert np.array_equal(training.reset(seed=0)[0], first_frames[:4])
 
 
+@pytest.mark.slow  # the test above, and one in test_procgen.py, show the same on a quicker pool
 def test_evaluation_repeats_on_its_seeds_and_ends_at_the_time_limit():
     args = Args(env_id="Pong-v5", env_kwargs={"max_episode_steps": 20})
     both, second = Pressing(NOOP), Pressing(NOOP)
@@ -164,7 +165,7 @@ def test_evaluation_of_a_policy_that_never_serves_plays_all_five_lives_and_ends(
     assert limits == {27_000}  # for games in which doing nothing is safe
 
 
-@pytest.mark.parametrize("name", ATARI_SCRIPTS)
+@pytest.mark.parametrize("name", [case(name, is_quick=name == PPO.name) for name in ATARI_SCRIPTS])
 def test_each_script_learns_from_the_real_emulator_and_counts_no_reset_step(name, monkeypatch):
     script = BY_NAME[name]
     is_pqn = script.has("q_lambda")
@@ -181,9 +182,8 @@ def test_each_script_learns_from_the_real_emulator_and_counts_no_reset_step(name
     if not is_pqn:  # the next value is that of the next row, except where the last observation stands in
         _, values, next_values = calls[0][:3]
         assert torch.equal((next_values[:-1] - values[1:]).abs() > 1e-7, truncated[:-1])
-    optimizer = checkpoint(run)["pieces"]["optimizer"]
-    assert optimizer["steps"] == 1
-    assert optimizer["mean"].any()
+    assert set(optimizer_steps(run)) == {1}
+    assert all(weight["exp_avg"].any() for weight in checkpoint(run)["pieces"]["optimizer"]["state"].values())
 
 
 @pytest.mark.parametrize(
@@ -194,9 +194,13 @@ def test_each_script_learns_from_the_real_emulator_and_counts_no_reset_step(name
 def test_a_resume_keeps_the_whole_learner_and_says_that_episodes_restart(name, monkeypatch, capsys):
     script = BY_NAME[name]
     games = SHORT_GAMES if name in ATARI_SCRIPTS else {"env_id": "starpilot", "env_kwargs": {}}
-    run = script.train(**ONE_SHORT_ROLLOUT, **games, **script.only_known(update_epochs=1))
+    run = script.train(
+        **ONE_SHORT_ROLLOUT, **games, **script.only_known(update_epochs=1, num_iterations_obs_norm_init=1)
+    )
     saved = checkpoint(run)["pieces"]
-    assert "episodes restart" not in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "a resume cannot be exact" in said
+    assert "episodes restart" not in said
 
     restored, start = {}, script.module.Run.start
 
@@ -206,16 +210,38 @@ def test_a_resume_keeps_the_whole_learner_and_says_that_episodes_restart(name, m
         return obs
 
     monkeypatch.setattr(script.module.Run, "start", start_and_look)
-    remembered = spy_on(monkeypatch, LSTM.module.Agent, "remember")
+    remembered = spy_on(monkeypatch, LSTM.module.Agent, "recur")
     assert script.module.main(["--run-dir", "run", "--resume", "--total-timesteps", "16"]) == 0
     (line,) = [line for line in capsys.readouterr().out.splitlines() if "episodes restart" in line]
     assert "the learner is whole" in line
-    assert_close(restored, saved, rtol=0, atol=0)
+    for name in saved.keys() - {"schedule"}:  # which, with the optimizers' rates, follows the larger budget
+        is_optimizer = name.endswith("optimizer")
+        assert_close(
+            *[piece[name]["state"] if is_optimizer else piece[name] for piece in (restored, saved)], rtol=0, atol=0
+        )
+    assert restored["schedule"]["last_epoch"] == 1
     assert len(logged(run, "charts/learning_rate")) == 2
     if script is LSTM:  # the memory of a game that is gone must not be carried into the new one
         _, _, first_state = remembered[0]
         assert saved["carried"]["state"].any()
         assert not first_state.any()
+
+
+@pytest.mark.parametrize("name", [case(name, is_quick=name == "pqn_atari_envpool") for name in ATARI_SCRIPTS])
+def test_the_average_is_of_the_last_twenty_games_across_a_resume_and_without_the_runner(name, monkeypatch):
+    script, tag = BY_NAME[name], "charts/avg_episodic_return"
+    settings = {"num_envs": 2, "num_steps": 8, "num_minibatches": 1, "update_epochs": 1}
+    settings |= script.only_known(num_iterations_obs_norm_init=0)
+    script.train(Windfall, total_timesteps=16, **settings)
+    run = script.train(Windfall, total_timesteps=32, resume=True, **settings)
+    scores = logged(run, "charts/episodic_return")
+    assert len(set(scores)) == len(scores) == 32
+    assert logged(run, tag) == pytest.approx([np.mean(scores[:16]), np.mean(scores[12:])])
+
+    monkeypatch.setattr(script.module, "runner", None)
+    rows = spy_on(monkeypatch, script.module.SummaryWriter, "add_scalar")
+    script.module.learn(script.args(Windfall, total_timesteps=32, run_dir="alone", **settings))
+    assert [value for _, written, value, _ in rows if written == tag] == logged(run, tag)
 
 
 @pytest.mark.parametrize(
@@ -242,11 +268,11 @@ def test_a_missing_envpool_is_named(name, env_id, monkeypatch, capsys):
 
 
 def test_recurrent_pqn_clears_its_memory_alike_in_acting_targets_training_and_evaluation(monkeypatch):
-    module = pqn_atari_envpool_lstm
+    module, unroll = pqn_atari_envpool_lstm, pqn_atari_envpool_lstm.unroll
     monkeypatch.setattr(NumberedSteps, "instances", 0)
-    monkeypatch.setattr(module.Adam, "minimize", lambda *_: None)
-    remembered = spy_on(monkeypatch, module.Agent, "remember")
-    targets, updates = spy_on(monkeypatch, module, "lambda_returns"), spy_on(monkeypatch, module, "pqn_update")
+    monkeypatch.setattr(torch.optim.Adam, "step", lambda *_: None)
+    remembered = spy_on(monkeypatch, module.Agent, "recur")
+    targets, updates = spy_on(monkeypatch, module, "lambda_returns"), spy_on(monkeypatch, module, "unroll")
     # With episodes of 5 and 3 steps, these rollouts and sequences end in mid-episode, and episodes end inside them.
     sizes = {"num_envs": 2, "num_steps": 8, "sequence_length": 4, "num_minibatches": 1, "update_epochs": 1}
     run = LSTM.train(NumberedSteps, **sizes, total_timesteps=32, eval_episodes=2)
@@ -265,12 +291,17 @@ def test_recurrent_pqn_clears_its_memory_alike_in_acting_targets_training_and_ev
     memories = states[1:, : args.lstm_size]
     counts = torch.arange(16).unsqueeze(1) % torch.tensor([5, 3])
 
-    assert_close(torch.stack(acting), states[counts])
+    # A rollout begins by looking at its first screen. Then it looks at what each step led to, and at any last screen.
+    looks = []
+    for step, count in enumerate(counts):
+        looks += [count] * (step % 8 == 0) + [(count + 1) % torch.tensor([5, 3])] + [count + 1] * int(count[0] == 4)
+    assert_close(torch.stack(acting), states[torch.stack(looks)])
     assert_close(torch.cat(evaluating), states[torch.arange(10) % 5])
     for rollout, target, update in zip(counts.split(8), targets, updates, strict=True):
         _, next_values, terminated, *_ = target
         expected = agent.q_network(memories[rollout + 1]).amax(-1)
         assert_close(next_values[~terminated], expected[~terminated])
-        trained_counts = torch.cdist(update[2], memories).argmin(-1)
-        assert_close(update[2], memories[trained_counts])
+        trained = unroll(*update).flatten(0, 1)
+        trained_counts = torch.cdist(trained, memories).argmin(-1)
+        assert_close(trained, memories[trained_counts])
         assert sorted(trained_counts.view(4, 4).tolist()) == sorted(rollout.T.reshape(4, 4).tolist())

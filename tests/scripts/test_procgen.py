@@ -9,10 +9,10 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from catalog import BY_NAME, checkpoint, refusal
+from catalog import BY_NAME, checkpoint, refusal, spy_on
 from cleanrl.ppo_procgen import Args, ImpalaCNN, ResidualBlock, evaluate, finished_episodes, make_envs, true_next_obs
 from cleanrl.tools.run_folder import open_run
-from envpool_tasks import Pressing, needs_procgen
+from envpool_tasks import GlobalDice, Pressing, needs_procgen
 
 PPO = BY_NAME["ppo_procgen"]
 GAMES = ["bigfish", "bossfight", "caveflyer", "chaser", "climber", "coinrun", "dodgeball", "fruitbot"]
@@ -60,7 +60,7 @@ def test_a_time_limit_shows_where_the_agent_stood_and_then_a_new_level():
         for _ in range(499):
             envs.step([STAY])
         obs, _, terminated, truncated, info = envs.step([last_move])
-        assert (terminated[0], truncated[0], finished_episodes(info)) == (False, True, [(0, 500)])
+        assert (terminated[0], truncated[0], finished_episodes(info)) == (False, True, {0: (0, 500)})
         assert (obs != start).mean() > 0.1
         changes.append((true_next_obs(obs, info) != start).mean())
     assert 0 < max(changes) < 0.05
@@ -72,11 +72,11 @@ def test_a_death_is_a_termination_and_logs_the_sum_of_the_rewards():
     envs.reset(seed=0)
     for _game in range(3):
         rewards, info = [], {}
-        while not info:
+        while not finished_episodes(info):
             _, (reward,), (terminated,), (truncated,), info = envs.step(rng.integers(15, size=1))
             rewards.append(reward)
         assert (terminated, truncated) == (True, False)
-        assert finished_episodes(info) == [(sum(rewards), len(rewards))]
+        assert finished_episodes(info) == {0: (sum(rewards), len(rewards))}
 
 
 @needs_procgen
@@ -99,6 +99,19 @@ def test_each_script_learns_from_the_real_game_and_scores_both_sets_of_levels(sc
     (evaluation,) = open_run(run).metrics("eval/mean_return")
     assert evaluation["eval/mean_return"] >= 2**30
     assert checkpoint(run)["pieces"]["agent"]["actor.bias"].all()  # it began as zeros
+
+
+def test_scoring_the_levels_leaves_training_as_it_was_even_without_the_runner(monkeypatch):
+    settings = {"num_envs": 2, "num_steps": 4, "total_timesteps": 16, "num_minibatches": 1, "update_epochs": 1}
+    unscored = PPO.train(GlobalDice, **settings, eval_frequency=0)
+
+    monkeypatch.setattr(PPO.module, "runner", None)
+    monkeypatch.setattr(PPO.module, "evaluate", evaluate.__wrapped__)
+    monkeypatch.setattr(Args, "eval_frequency", 8)  # without the runner, only the default is taken
+    rows = spy_on(monkeypatch, PPO.module.SummaryWriter, "add_scalar")
+    PPO.module.learn(PPO.args(GlobalDice, **settings, eval_frequency=8, run_dir="alone"))
+    assert [step for _, tag, _, step in rows if tag == "eval/unseen_levels_return"] == [8, 16]
+    assert_close(torch.load("alone/model.pt"), torch.load(unscored / "model.pt"), rtol=0, atol=0)
 
 
 @needs_procgen

@@ -1,6 +1,8 @@
 """Random Network Distillation: what is paid for novelty, how that is learned from, and that it finds a rare reward."""
 
 import copy
+import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +12,8 @@ from torch.testing import assert_close
 
 from catalog import BY_NAME, checkpoint, logged, result, spy_on
 from cleanrl import ppo_rnd_envpool
-from cleanrl.ppo_rnd_envpool import Adam, Args, Curiosity, gae, predictor_update
+from cleanrl.ppo_rnd_envpool import Args, Batch, Curiosity, Moments, gae
+from cleanrl.tools.check.trials import first_difference
 from envpool_tasks import CombinationLock, NumberedSteps
 
 RND = BY_NAME["ppo_rnd_envpool"]
@@ -47,10 +50,13 @@ def test_both_networks_see_each_pixel_standardised_and_clipped_to_five(curiosity
 
 def test_novelty_falls_for_the_frames_that_were_learned_and_stays_for_others(curiosity, frames):
     curiosity.frame_statistics.update(frames.float())
-    optimizer = Adam(curiosity.predictor.parameters(), 1e-3)
+    optimizer = torch.optim.Adam(curiosity.predictor.parameters(), 1e-3)
     before = curiosity(frames).detach()
     for _ in range(30):
-        predictor_update(curiosity, optimizer, frames[:4], 0.5)
+        optimizer.zero_grad()
+        curiosity(frames[:4]).mean().backward()
+        torch.nn.utils.clip_grad_norm_(curiosity.predictor.parameters(), 0.5)
+        optimizer.step()
     after = curiosity(frames).detach()
     assert (after[:4] < before[:4] / 10).all()
     assert after[4:].min() > 5 * after[:4].max()
@@ -64,27 +70,44 @@ def test_training_moves_all_of_the_predictor_and_none_of_the_target(monkeypatch)
         return measure(envs, obs, curiosity, *rest)
 
     monkeypatch.setattr(ppo_rnd_envpool, "measure_frames", look_and_measure)
-    updates = spy_on(monkeypatch, ppo_rnd_envpool, "predictor_update")
+    judged = spy_on(monkeypatch, Curiosity, "forward")
     settings = {"num_minibatches": 2, "update_epochs": 2, "update_proportion": 0.25, "num_iterations_obs_norm_init": 3}
-    run = RND.train(**TWO_ROLLOUTS | settings)
+    run = RND.train(**TWO_ROLLOUTS | settings | {"num_envs": 4, "num_steps": 4}, anneal_lr=True, learning_rate=0.004)
 
     final = checkpoint(run)["pieces"]["curiosity"]
     unchanged = {name for name in final if torch.equal(final[name], initial[name])}
     assert unchanged
     assert unchanged == {name for name in final if name.startswith("target.")}
-    assert [len(frames) for _, _, frames, _ in updates] == [2] * 8  # a quarter of each minibatch of 8
+    # Each step's frames are judged, and then the predictor learns from a quarter of each minibatch of 8.
+    assert [len(frames) for _, frames in judged] == 2 * ([4] * 4 + [2] * 4)
+    assert checkpoint(run)["pieces"]["predictor_optimizer"]["param_groups"][0]["lr"] == 0.002
     # The random play at the start is measured, but not counted as steps of the run.
     assert final["frame_statistics.count"] == (3 + 2) * 16
     assert result(run)["global_step"] == 32
 
 
+def test_a_run_that_is_stopped_while_it_measures_the_frames_resumes_bit_for_bit(monkeypatch):
+    settings = TWO_ROLLOUTS | {"total_timesteps": 16, "num_iterations_obs_norm_init": 1, "resume": True}
+    whole, update = RND.train(**settings, run_dir="whole"), Moments.update
+
+    def stopping(moments, samples):
+        update(moments, samples)
+        if moments.count == 6:
+            signal.raise_signal(signal.SIGTERM)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Moments, "update", stopping)
+        assert RND.main(**settings) == 128 + signal.SIGTERM
+    assert checkpoint(Path("run"))["pieces"]["curiosity"]["frame_statistics.count"] == 6
+    resumed = RND.train(**settings)
+    assert first_difference(whole, resumed) is None
+    assert_close(checkpoint(whole)["pieces"]["curiosity"], checkpoint(resumed)["pieces"]["curiosity"], rtol=0, atol=0)
+
+
 def test_curiosity_outlives_an_episode_and_the_games_reward_does_not(monkeypatch):
     monkeypatch.setattr(NumberedSteps, "instances", 0)
-    monkeypatch.setattr(Adam, "minimize", lambda *_: None)
-    estimates, batches = (
-        spy_on(monkeypatch, ppo_rnd_envpool, "gae"),
-        spy_on(monkeypatch, ppo_rnd_envpool, "minibatches"),
-    )
+    monkeypatch.setattr(torch.optim.Adam, "step", lambda *_: None)
+    estimates, batches = spy_on(monkeypatch, ppo_rnd_envpool, "gae"), spy_on(monkeypatch, ppo_rnd_envpool, "Batch")
     scaled = spy_on(monkeypatch, Curiosity, "scale")
     run = RND.train(NumberedSteps, **TWO_ROLLOUTS, gamma=0.9, int_gamma=0.5, ext_coef=2, int_coef=3)
     extrinsic, intrinsic, _, next_intrinsic = estimates
@@ -107,7 +130,7 @@ def test_curiosity_outlives_an_episode_and_the_games_reward_does_not(monkeypatch
     assert_close(bonuses, errors[:8] / returns[:8].std(correction=0))
     assert_close(checkpoint(run)["pieces"]["curiosity"]["running_return"], returns[-1])
 
-    batch, advantages = batches[0][0], [gae(*extrinsic).flatten(), gae(*intrinsic).flatten()]
+    batch, advantages = Batch(*batches[0]), [gae(*extrinsic).flatten(), gae(*intrinsic).flatten()]
     assert_close(batch.advantages, 2 * advantages[0] + 3 * advantages[1])
     assert_close(batch.returns[:, 0], advantages[0] + extrinsic[1].flatten())
     assert_close(batch.returns[:, 1], advantages[1] + values.flatten())
@@ -115,9 +138,9 @@ def test_curiosity_outlives_an_episode_and_the_games_reward_does_not(monkeypatch
 
 def test_the_bonus_is_for_the_newest_frame_that_an_action_led_to(monkeypatch):
     monkeypatch.setattr(NumberedSteps, "instances", 0)
-    judged, batches = spy_on(monkeypatch, Curiosity, "forward"), spy_on(monkeypatch, ppo_rnd_envpool, "minibatches")
+    judged, batches = spy_on(monkeypatch, Curiosity, "forward"), spy_on(monkeypatch, ppo_rnd_envpool, "Batch")
     RND.train(NumberedSteps, **TWO_ROLLOUTS | {"total_timesteps": 16}, frame_stack=2)
-    by_count = batches[0][0].obs.unflatten(0, (8, 2))[:5, 0, -1]
+    by_count = Batch(*batches[0]).obs.unflatten(0, (8, 2))[:5, 0, -1]
     three_step_episodes = torch.stack([frames[1] for _, frames in judged[:8]])
     assert torch.equal(three_step_episodes, by_count[[1, 2, 3, 1, 2, 3, 1, 2]])
 

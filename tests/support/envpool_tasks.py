@@ -1,6 +1,7 @@
 """What the tests of the scripts on EnvPool share: tiny tasks, a scripted agent, and a mark for Procgen's Qt."""
 
 import importlib
+import random
 
 import numpy as np
 import pytest
@@ -49,6 +50,31 @@ class NumberedSteps(Task):
         self.count += 1
         ended = self.count == self.length
         return self.one_hot[self.count], 1.0, ended and self.length == 3, ended and self.length == 5, {}
+
+
+class Windfall(Task):
+    """Each episode is one step, and pays a random amount."""
+
+    def __init__(self, continuous=False):
+        super().__init__(1, continuous)
+
+    def begin(self):
+        return self.one_hot[0]
+
+    def choose(self, choice):
+        return self.one_hot[0], self.np_random.uniform(0, 100), True, False, {}
+
+
+class GlobalDice(NumberedSteps):
+    """Its rewards come from the global generators, as those of a loosely written environment may."""
+
+    def __init__(self, continuous=False):
+        super().__init__(continuous)
+        self.length = 5
+
+    def choose(self, choice):
+        obs, _, *rest = super().choose(choice)
+        return obs, random.random() + np.random.random() + torch.rand(()).item(), *rest
 
 
 class CombinationLock(Task):
