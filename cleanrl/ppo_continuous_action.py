@@ -164,7 +164,7 @@ class Normalizer(nn.Module):
         self.count += len(samples)
         surprises = samples.to(self.mean) - self.mean
         self.mean += surprises.sum(0) / self.count
-        self.variance += (surprises * (samples - self.mean) - self.variance).sum(0) / self.count
+        self.variance += (surprises * (samples.to(self.mean) - self.mean) - self.variance).sum(0) / self.count
         return self(samples)
 
     def forward(self, samples: Tensor) -> Tensor:
@@ -277,7 +277,7 @@ def train(args: Args, run: "Run") -> None:
     """Algorithm 1 of the paper."""
     batch_size = args.num_envs * args.num_steps
     envs = make_envs(args)
-    agent = Agent(args, envs).to(run.device)
+    agent = Agent(args, envs).to(run.device).eval()
     optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: run.remaining() if args.anneal_lr else 1)
     reward_scaler = RewardScaler(args).to(run.device)

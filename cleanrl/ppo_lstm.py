@@ -131,7 +131,7 @@ class Normalizer(nn.Module):
         self.count += len(samples)
         surprises = samples.to(self.mean) - self.mean
         self.mean += surprises.sum(0) / self.count
-        self.variance += (surprises * (samples - self.mean) - self.variance).sum(0) / self.count
+        self.variance += (surprises * (samples.to(self.mean) - self.mean) - self.variance).sum(0) / self.count
         return self(samples)
 
     def forward(self, samples: Tensor) -> Tensor:

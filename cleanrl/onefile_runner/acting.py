@@ -22,6 +22,7 @@ FIRST_CHECKS = 3  # a number that changes with each call shows in these
 CALLS_BETWEEN_CHECKS = 1000
 CALLS_THAT_REPAY_A_CHECK = 100  # a rollout this long is followed by a check: edits tend to act between rollouts
 CALLS_THAT_REPAY_A_TRACE = 30  # an agent that changes more often than this is faster as it stands
+MOST_HASTY_TRACES = 3  # the first one counts, and a script may well set a mode just after it
 
 
 class Watch:
@@ -48,7 +49,7 @@ class FastActing:
         self.acting, self.plain = acting, plain
         self.run: Any = None
         self.is_dropped, self.is_check_due = False, True
-        self.checks = self.calls = 0
+        self.checks = self.calls = self.hasty_traces = 0
         self.checked_call = self.traced_call = self.updated_call = 0  # the calls after which each last happened
         self.shapes: Any = None  # of the inputs that were traced
         self.outline: list[Any] = []
@@ -60,9 +61,11 @@ class FastActing:
             return self.plain(*arrays)
         self.calls += 1
         has_changed = [np.asarray(array).shape for array in arrays] != self.shapes or self.watch.has_seen_a_change()
-        if has_changed and self.checks and self.calls - self.traced_call < CALLS_THAT_REPAY_A_TRACE:
-            self.is_dropped = True
-            return self.plain(*arrays)
+        if has_changed and self.calls - self.traced_call < CALLS_THAT_REPAY_A_TRACE:
+            self.hasty_traces += 1
+            self.is_dropped = self.hasty_traces > MOST_HASTY_TRACES
+            if self.is_dropped:
+                return self.plain(*arrays)
         if has_changed or self.is_check_due or self.calls - self.checked_call >= CALLS_BETWEEN_CHECKS:
             return self.checked(arrays, has_changed)
         return self.program(arrays)

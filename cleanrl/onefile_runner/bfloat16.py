@@ -23,13 +23,22 @@ def in_bfloat16(function: Callable, device: torch.device) -> Callable:
 
 def keep_outputs_in_float32(network: nn.Module) -> None:
     """A linear layer is an output if it ends its `Sequential` or, outside one, if no later sibling could take it in."""
-    for parent in network.modules():
-        children = list(parent.children())
-        for place, layer in enumerate(children):
-            if type(layer) is not nn.Linear:
-                continue
-            later = children[place + 1 :]
-            if not isinstance(parent, nn.Sequential):
-                later = [sibling for sibling in later if getattr(sibling, "in_features", 0) == layer.out_features]
-            if not later:
-                layer.__class__ = OutputLayer
+    children, is_chain = list(network.children()), isinstance(network, nn.Sequential)
+    for place, layer in enumerate(children):
+        linears = [layer] if type(layer) is nn.Linear else side_by_side(layer) if is_chain else []
+        if not linears:
+            keep_outputs_in_float32(layer)
+            continue
+        later = children[place + 1 :]
+        if not is_chain:
+            later = [sibling for sibling in later if getattr(sibling, "in_features", 0) == layer.out_features]
+        if not later:
+            for linear in linears:
+                linear.__class__ = OutputLayer
+
+
+def side_by_side(layer: nn.Module) -> list[nn.Module]:
+    """The parts of a layer that is made of linear ones of a single shape, such as a mean and a spread."""
+    parts = [] if isinstance(layer, nn.Sequential) else list(layer.children())
+    shapes = {part.weight.shape if type(part) is nn.Linear else None for part in parts}
+    return parts if len(shapes) == 1 and None not in shapes else []

@@ -34,6 +34,7 @@ FORMULAS = {
     aten.minimum: "{0} > {1} ? {1} : {0}",
     aten.maximum: "{0} < {1} ? {1} : {0}",
     aten.gt: "{0} > {1}",
+    aten.bitwise_and: "{0} & {1}",
     aten.where: "{0} ? {1} : {2}",
     aten.clone: "{0}",
     aten._to_copy: "{0}",
@@ -75,7 +76,7 @@ static inline float quick_tanh(float x) {
 
 void run(void *const *memory) {
 """
-NO_CODE = {aten.empty, aten._unsafe_view, aten.unsafe_split}  # nor has any other view
+NO_CODE = {aten.empty, aten.scalar_tensor, aten._unsafe_view, aten.unsafe_split}  # nor has any other view
 LAYOUT_OPTIONS = {"dtype", "layout", "device", "memory_format", "pin_memory"}  # the traced result shows their effect
 
 
@@ -113,6 +114,13 @@ class Source:
                 self.matrix_product(result, left, right, bias)
             case aten.mm, (left, right):
                 self.matrix_product(result, left, right, 0)
+            case aten.index, (values, [None, Tensor() as columns]) if (
+                values.dim() == 2 and columns.dtype == torch.int64
+            ):
+                indices = [f"i{dim}" for dim in range(result.dim())]
+                count = values.shape[1]  # a negative index counts from the end, and none may leave the tensor
+                column = f"({self.element(columns, indices[1:])} % {count} + {count}) % {count}"
+                self.loop(result.shape, f"{self.element(result, indices)} = {self.element(values, ['i0', column])};")
             case aten.cat, (parts, *dim):
                 places = result.split([part.size(*dim or [0]) for part in parts], *dim)
                 for place, part in zip(places, parts, strict=True):

@@ -37,7 +37,9 @@ class TidySteps(gym.Wrapper):
 
 def require_finite(obs: Any) -> None:
     if isinstance(obs, np.ndarray):
-        if obs.dtype.kind == "f" and np.count_nonzero(np.isfinite(obs)) < obs.size:
+        # The sum is the quickest look at a few numbers. It may also overflow, so it does not decide.
+        is_suspect = obs.dtype.kind == "f" and (obs.size > 64 or not math.isfinite(sum(obs.ravel().tolist())))
+        if is_suspect and not np.isfinite(obs).all():
             raise FloatingPointError(f"the environment returned an observation with {obs[~np.isfinite(obs)][0]}")
     elif isinstance(obs, dict):
         for part in obs.values():

@@ -14,6 +14,7 @@ import probes
 from catalog import (
     BY_NAME,
     SCRIPTS,
+    edited,
     every_script,
     every_script_but_quickly,
     one_of_each_loop,
@@ -21,8 +22,8 @@ from catalog import (
     refusal,
     scripts_where,
     scripts_with,
-    vectors_and,
 )
+from onefile_runner.errors import flag
 
 
 @one_script
@@ -94,12 +95,12 @@ def test_a_misspelt_id(script, capsys):
     assert f"did you mean {env_id}?" in refusal(script, capsys, env_id=env_id[:3] + env_id[4:], env_kwargs={})
 
 
-@every_script_but_quickly(*vectors_and("rainbow_atari", "ppo_rnd_envpool", "ppg_procgen"))
+@every_script_but_quickly("ppo", "sac_continuous_action", "rainbow_atari", "ppo_rnd_envpool", "ppg_procgen")
 def test_no_count_or_rate_may_be_negative(script, capsys):
     signed = {"v_min", "v_max", "log_std_init"}
     for name, default in vars(script.module.Args()).items():
         if type(default) in (int, float) and name not in signed:
-            assert f"{script.module.flag(name)} -1: " in refusal(script, capsys, script.module.flag(name), "-1")
+            assert f"{flag(name)} -1: " in refusal(script, capsys, flag(name), "-1")
 
 
 @pytest.mark.parametrize(
@@ -292,7 +293,7 @@ def test_an_environment_that_breaks_gymnasiums_rules(script, outcome, expected, 
 
 @one_script
 def test_state_that_could_not_be_read_back(script, capsys, monkeypatch):
-    monkeypatch.setattr(script.module.Adam, "state_dict", lambda self: {"mean": self.mean.numpy()})
+    monkeypatch.setattr(torch.optim.Adam, "state_dict", lambda self: {"mean": torch.zeros(1).numpy()})
     assert "the state_dict of optimizer" in refusal(script, capsys)
 
 
@@ -309,7 +310,7 @@ def test_weights_that_do_not_fit(script, capsys):
     assert "damaged" in refusal(script, capsys, init_from="trap.pt")
 
 
-@one_of_each_loop
+@one_script
 def test_a_damaged_or_foreign_checkpoint(script, capsys):
     foreign = (script.train(run_dir="other") / "checkpoint.pt").read_bytes()
     path = script.train() / "checkpoint.pt"
@@ -325,6 +326,23 @@ def test_a_damaged_or_foreign_checkpoint(script, capsys):
     assert "--init-from run" in refusal(script, capsys, resume=True, total_timesteps=512)
     path.write_bytes(good)
     assert script.main(resume=True, total_timesteps=512) == 0
+
+
+@one_script
+def test_an_assert_of_the_users_keeps_its_traceback_unless_it_names_a_flag(script, capsys):
+    start = "    envs = make_envs(args)\n"
+    assert (
+        refusal(edited("ppo", {start: f"{start}    assert False, '--gamma is odd'\n"}), capsys)
+        == "error: --gamma is odd"
+    )
+    with pytest.raises(AssertionError, match="my own"):
+        edited("ppo", {start: f"{start}    assert False, 'my own'\n"}).main()
+
+
+@scripts_with("buffer_size", quick=["dqn", "sac_continuous_action"])
+def test_a_buffer_beyond_the_jobs_memory(script, capsys, monkeypatch):
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "1")
+    assert "GB are left; lower it" in refusal(script, capsys)
 
 
 @one_script

@@ -1,14 +1,14 @@
 """The compiled update against the eager one, and how a run chooses between them."""
 
-from pathlib import Path
-
 import pytest
 import torch
 
-from catalog import Script, checkpoint, every_script, every_script_but_quickly, needs_compiler, one_script, vectors_and
+from catalog import checkpoint, every_script, every_script_but_quickly, needs_compiler, one_script
 from cleanrl.tools.check.trials import history
 from cleanrl.tools.run_folder import open_run
-from cleanrl.tools.scripts import load_script
+from onefile_runner.bfloat16 import OutputLayer, keep_outputs_in_float32
+from onefile_runner.compiling import choose_to_compile
+from released import released_script
 
 pytestmark = needs_compiler
 
@@ -22,12 +22,12 @@ def change_in_weights(script, run):
     )
 
 
-@every_script_but_quickly("ppo_continuous_action", "dqn", "sac_continuous_action")
+@every_script_but_quickly()  # test_edits.py compiles a PPO
 def test_compiled_updates_match_eager_ones(script):
     assert 0 < difference_from_eager(script) < 0.005
 
 
-@every_script_but_quickly(*vectors_and("ppo_atari", "rainbow_atari"))
+@every_script_but_quickly("ppo_continuous_action", "c51", "sac_continuous_action", "ppo_atari")
 def test_traced_updates_match_eager_ones(script, monkeypatch):
     # All of compiling but the C++, which takes half a minute a script.
     compile = torch.compile
@@ -54,7 +54,7 @@ def difference_from_eager(script):
     return (actual - expected).norm() / expected.norm()
 
 
-@every_script_but_quickly(*vectors_and("ppo_atari", "rainbow_atari", "ppo_rnd_envpool"))
+@every_script_but_quickly("ppo", "sac_continuous_action", "ppo_lstm", "ppo_atari", "rainbow_atari")
 def test_bf16_steps_the_same_way_and_keeps_float32_weights(script):
     settings = {"total_timesteps": 216 if script.has("buffer_size") else 128}
     if script.pixels:
@@ -70,15 +70,28 @@ def test_bf16_does_not_round_large_values(script):
     args = script.module.Args()
     agent, obs = script.module.Agent(args, script.module.make_envs(args)), torch.linspace(-1, 1, 400).reshape(100, 4)
     torch.nn.init.constant_(agent.critic[-1].bias, 100)
+    keep_outputs_in_float32(agent)
     with torch.autocast("cpu", torch.bfloat16):
         values = agent.value(obs)
     assert 0 < (values - agent.value(obs)).abs().max() < 0.02
 
 
 @every_script
+def test_bf16_spares_the_output_layers_and_no_others(script):
+    args = script.args()
+    agent = script.module.Agent(args, script.module.make_envs(args, evaluation=True))
+    keep_outputs_in_float32(agent)
+    released = released_script(script.name)
+    old_args = released.Args(**vars(args))
+    old_agent = released.Agent(old_args, released.make_envs(old_args, evaluation=True))
+    spared = {name for name, layer in agent.named_modules() if type(layer) is OutputLayer}
+    assert spared == {name for name, layer in old_agent.named_modules() if type(layer) is released.OutputLayer}
+
+
+@every_script
 def test_the_choice_follows_from_the_flags(script):
     def chosen(**flags):
-        return script.module.choose_to_compile(script.module.Args(**flags))
+        return choose_to_compile(script.module.Args(**flags), script.module.COMPILE_FROM_STEPS)
 
     # An LSTM of 128 steps takes minutes to compile, which only a run longer than the default repays.
     assert chosen() == (script.name not in ("ppo_atari_lstm", "pqn_atari_envpool_lstm"))
@@ -92,18 +105,3 @@ def test_with_no_compiler_a_long_run_is_eager_and_says_so(script, capsys, monkey
     monkeypatch.setattr(script.module, "COMPILE_FROM_STEPS", 1)
     assert open_run(script.train(compile=None)).args["compile"] is False
     assert "No C++ compiler" in capsys.readouterr().out
-
-
-@one_script
-def test_an_edit_that_cannot_compile_runs_eagerly_unless_compiling_was_asked_for(script, capsys):
-    source = script.path.read_text().replace("COMPILE_FROM_STEPS = ", "COMPILE_FROM_STEPS = 0 * ")
-    Path("edited.py").write_text(
-        source.replace("    entropy = entropies.mean()\n", "    print(entropy := entropies.mean())\n")
-    )
-    edited = Script(load_script("edited.py"))
-    run = edited.train(compile=None)
-    assert "runs eagerly" in capsys.readouterr().out
-    assert open_run(run).args["compile"] is False
-    assert history(run) == history(script.train(run_dir="eager"))
-    with pytest.raises(Exception, match="--no-compile"):
-        edited.main(compile=True, run_dir="forced")

@@ -7,6 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from catalog import checkpoint, every_script, every_script_but_quickly, logged
+from onefile_runner.errors import BadInput
+from onefile_runner.machine import prepare_device
 
 DEVICE = torch.device("meta")
 
@@ -54,6 +56,19 @@ def test_the_simulation_refuses_what_a_gpu_would():
                 mistake()
 
 
+def placed_elsewhere(initialize):
+    def initialize_elsewhere(run, args, *rest):
+        initialize(run, args, *rest)
+        run.device, args.device = DEVICE, "mps"  # which is what this simulation is most like
+
+    return initialize_elsewhere
+
+
+def unfused(initialize):
+    """The fused kernel exists for real devices only."""
+    return lambda *arguments, **options: initialize(*arguments, **options | {"fused": False, "foreach": False})
+
+
 @every_script_but_quickly(
     "ppo_continuous_action",
     "c51",
@@ -76,8 +91,8 @@ def test_training_evaluating_and_resuming_on_another_device(script, monkeypatch)
     save = torch.save
     monkeypatch.setattr(torch, "save", lambda data, file: save(tree_map_only(Remote, Remote.cpu, data), file))
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda device_type: False)
-    monkeypatch.setattr(script.module, "present_devices", lambda: ["cpu", "meta"])
-    monkeypatch.setattr(script.module, "choose_device", lambda args: DEVICE)
+    monkeypatch.setattr(script.module.Run, "__init__", placed_elsewhere(script.module.Run.__init__))
+    monkeypatch.setattr(torch.optim.Adam, "__init__", unfused(torch.optim.Adam.__init__))
     with Accelerator():
         elsewhere = train_and_extend("elsewhere")
     assert logged(elsewhere, "eval/mean_return") == pytest.approx(logged(on_cpu, "eval/mean_return"), rel=1e-2)
@@ -86,12 +101,15 @@ def test_training_evaluating_and_resuming_on_another_device(script, monkeypatch)
 
 @every_script
 def test_auto_takes_a_gpu_only_where_it_is_faster(script, monkeypatch):
-    monkeypatch.setattr(script.module, "present_devices", lambda: ["cpu", "cuda", "cuda:0", "cuda:1"])
+    monkeypatch.setattr("onefile_runner.machine.present_devices", lambda: ["cpu", "cuda", "cuda:0", "cuda:1"])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
 
     def chosen(**flags):
-        return str(script.module.choose_device(script.module.Args(**flags)))
+        prepare_device(args := script.module.Args(**flags))
+        return str(script.module.Run(args, None, None).device)
 
     assert chosen() == ("cuda" if script.module.PREFERS_GPU else "cpu")
     assert (chosen(cuda=False), chosen(device="cuda:1")) == ("cpu", "cuda:1")
-    with pytest.raises(script.module.BadInput, match="--no-cuda contradicts --device cuda"):
+    with pytest.raises(BadInput, match="--no-cuda contradicts --device cuda"):
         chosen(cuda=False, device="cuda")

@@ -15,14 +15,17 @@ from catalog import (
     one_script,
     scripts_where,
     tags_of,
-    vectors_and,
 )
 from cleanrl.tools.check.trials import first_difference, history
 from cleanrl.tools.run_folder import open_run
+from onefile_runner import script as runner_script
+from onefile_runner.errors import flag
+from onefile_runner.flags import read_command_line
+from onefile_runner.settings import settle
 
 
 def parse(script, *words):
-    return script.module.resolve_args(list(words))[0]
+    return settle(runner_script.Script(vars(script.module)), read_command_line(script.module.Args, words)).args
 
 
 def as_words(value):
@@ -46,9 +49,9 @@ def test_cleanrls_tags(script):
 
 
 @every_script
-def test_the_flags_of_the_bookkeeping_are_the_same_everywhere(script):
+def test_the_flags_of_a_run_are_the_same_everywhere(script):
     def run_flags(script):
-        lines = script.path.read_text().partition("\n    seed:")[2].partition("\n\n")[0].splitlines()
+        lines = script.path.read_text().partition("\n    seed:")[2].partition("capture_video")[0].splitlines()
         # These two defaults follow the length of a run and the size of its checkpoint.
         return [re.sub(r"((eval_frequency|checkpoint_minutes): \w+) = \S+", r"\1", line) for line in lines]
 
@@ -56,14 +59,15 @@ def test_the_flags_of_the_bookkeeping_are_the_same_everywhere(script):
     assert run_flags(script) == run_flags(BY_NAME["ppo"])
 
 
-@every_script
+@every_script_but_quickly("ppo", "ppo_atari_multigpu", "sac_her")
 def test_help_explains_every_flag(script, capsys):
     with pytest.raises(SystemExit) as stop:
         script.module.main(["--help"])
     text = capsys.readouterr().out
     assert stop.value.code == 0
-    assert "a JSON object" in text
-    assert all(script.module.flag(field.name) in text for field in dataclasses.fields(script.module.Args))
+    assert "--env-kwargs JSON" in text
+    assert script.module.__doc__[:15] in text
+    assert all(flag(field.name) in text for field in dataclasses.fields(script.module.Args))
 
 
 @one_script
@@ -111,7 +115,7 @@ def test_configs(script, encoding, newline, separator):
     assert type(args.total_timesteps) is int
 
 
-@every_script_but_quickly(*vectors_and("ppo_atari_multigpu"))
+@every_script_but_quickly("ppo", "sac_continuous_action", "ppo_atari_multigpu")
 def test_a_runs_args_repeat_it_in_a_new_folder(script):
     original = script.train(seed=7, resume=True, **script.hasty)
     assert script.module.main(["--config", "run/args.json"]) == 0
@@ -131,7 +135,7 @@ def another_value(value):
     return value + 4 if isinstance(value, int) else (value / 2 or 0.01)
 
 
-@every_script_but_quickly(*vectors_and())
+@every_script_but_quickly("ppo", "ppo_continuous_action", "dqn", "sac_continuous_action")
 def test_every_flag_of_the_algorithm_changes_the_run(script):
     def outcome(run):
         return history(run), [weight.numpy().tobytes() for weight in checkpoint(run)["pieces"]["agent"].values()]

@@ -18,13 +18,13 @@ from catalog import (
     BY_NAME,
     Script,
     checkpoint,
+    edited,
     every_script_but_quickly,
     logged,
     needs_compiler,
-    one_of_each_loop,
     one_script,
     result,
-    vectors_and,
+    scripts_where,
 )
 from cleanrl.tools.run_folder import open_run
 from cleanrl.tools.scripts import load_script
@@ -44,12 +44,12 @@ def kill(script, flags, number, step):
     return checkpoint(Path("run"))["global_step"]
 
 
-@every_script_but_quickly("dqn", "ppo_continuous_action", "ppo_lstm")
+@every_script_but_quickly("ppo_continuous_action")
 def test_resuming_after_each_kind_of_kill(script):
-    resume_after_each_kind_of_kill(script, compile=False)
+    resume_after_each_kind_of_kill(script, compile=None)  # too short to compile, but accelerated
 
 
-@every_script_but_quickly("ppo")
+@every_script_but_quickly()  # test_edits.py resumes a compiled run
 @needs_compiler
 def test_resuming_a_compiled_run_after_each_kind_of_kill(script):
     resume_after_each_kind_of_kill(script, compile=True)
@@ -80,7 +80,7 @@ def resume_after_each_kind_of_kill(script, compile):
     assert_same_run(whole, Path("run"))
 
 
-@one_of_each_loop
+@scripts_where(lambda script: script.name in ("ppo", "sac_continuous_action"), quick=["ppo"])
 def test_a_kill_from_outside_while_checkpoints_are_being_written(script):
     settings = {"total_timesteps": 640 if script.has("buffer_size") else 5120, "resume": True}
     whole = script.train(run_dir="whole", **settings)
@@ -119,7 +119,7 @@ def test_an_extended_run_goes_on_in_mid_episode(env_id, capsys):
     assert not Path("MUJOCO_LOG.TXT").exists()
 
 
-@every_script_but_quickly(*vectors_and("dqn_atari"))
+@every_script_but_quickly("ppo_lstm", "dqn_atari", "sac_her")
 @pytest.mark.parametrize(("env", "length"), [(probes.Hidden, 5), (probes.Curriculum, 4)])
 def test_hidden_state_restarts_episodes_and_says_so(script, env, length, capsys, monkeypatch):
     before = checkpoint(script.train(env, {"length": length}, **script.hasty))["pieces"]
@@ -187,6 +187,13 @@ def test_an_edit_between_two_parts_of_a_run_is_announced_and_both_texts_are_kept
 
 
 @one_script
+def test_an_extended_run_anneals_towards_its_new_total(script):
+    script.train(learning_rate=0.004)
+    run = script.train(learning_rate=0.004, resume=True, total_timesteps=512)
+    assert logged(run, "charts/learning_rate") == pytest.approx([0.004, 0.002, 0.002, 0.001])
+
+
+@one_script
 def test_a_hang_up_saves(script):
     process = script.launch(
         script.flags(DOOMED, {"inner": "CartPole-v1"}),
@@ -209,16 +216,17 @@ def test_a_run_moves_to_a_machine_without_its_gpu_and_compiler(script, monkeypat
 
 @one_script
 @needs_compiler
-def test_ctrl_c_does_not_reach_the_compiler(script):
+@pytest.mark.parametrize("compile", [None, pytest.param(True, marks=pytest.mark.slow)])  # acting needs it too
+def test_ctrl_c_does_not_reach_the_compiler(script, compile):
     # This compiler presses Ctrl-C whenever it is called.
     Path("g++").write_text(
         f"#!{sys.executable}\nimport os, sys\nos.killpg(0, 2)\nopen({str(Path('survived').resolve())!r}, 'w')\n"
         f"os.execv({shutil.which('g++')!r}, ['g++', *sys.argv[1:]])\n"
     )
     Path("g++").chmod(0o755)
-    source = script.path.read_text().replace("self.signalled_at + 1:", "self.signalled_at + 1e9:")  # all as one press
-    Path("patient.py").write_text(source)
-    patient = Script(load_script("patient.py"))
-    process = patient.launch(script.flags("CartPole-v1", compile=True), {"CXX": str(Path("g++").resolve())})
+    patient = edited(
+        "ppo", {"PREFERS_GPU =": 'import_module("onefile_runner.signals").ONE_PRESS_SECONDS = 1e9\nPREFERS_GPU ='}
+    )
+    process = patient.launch(script.flags("CartPole-v1", compile=compile), {"CXX": str(Path("g++").resolve())})
     assert "The last checkpoint is at step 128." in process.communicate()[1]
     assert (process.returncode, Path("survived").exists()) == (130, True)

@@ -20,10 +20,12 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import onefile_runner
 import probes
 from catalog import (
     SUPPORT,
     contents,
+    each_family,
     every_script,
     every_script_but_quickly,
     logged,
@@ -31,14 +33,13 @@ from catalog import (
     one_script,
     result,
     scripts_where,
-    vectors_and,
 )
 from cleanrl.tools.check import tasks
 from cleanrl.tools.check.trials import first_difference
 from cleanrl.tools.run_folder import open_run
 
 
-@every_script_but_quickly(*vectors_and("ppo_atari_multigpu"))
+@every_script_but_quickly("ppo", "ppo_atari_multigpu")
 def test_the_run_folder(script):
     run = script.train(eval_frequency=128, eval_episodes=3, device="auto", cuda=False, compile=None, **script.hasty)
     (events,) = run.glob("events.out.tfevents.*")
@@ -48,7 +49,8 @@ def test_the_run_folder(script):
     }
     stored = open_run(run)
     assert (stored.args["device"], stored.args["compile"], stored.args["exp_name"]) == ("cpu", False, script.name)
-    assert (stored.meta["format"], stored.meta["hardware"]["cpus"]) == (1, os.cpu_count())
+    assert (stored.meta["format"], stored.meta["hardware"]["cpus"]) == (2, os.cpu_count())
+    assert stored.meta["runner"] == onefile_runner.VERSION
     assert stored.meta["packages"]["numpy"] == np.__version__
     assert "--eval-frequency=128" in stored.meta["command"]
     assert "git_commit" in stored.meta
@@ -86,14 +88,14 @@ def test_no_stream_is_shared_between_seeds_environments_episodes_or_evaluation(s
 
     monkeypatch.setattr(tasks.Walk, "begin", noting)
     for seed, evaluation in [(0, False), (1, False), (0, True), (1, True)]:
-        args = script.module.resolve_args(script.flags())[0]
+        args = script.args()
         envs = script.module.make_envs(args, evaluation)
         envs.reset(seed=seed)
         envs.reset()
     assert len(set(starts)) == len(starts) >= 2 * (4 + 4 + 1 + 1)
 
 
-@every_script_but_quickly(*vectors_and())
+@each_family
 def test_a_seed_gives_one_run_and_zero_is_a_seed(script):
     seeds = {"first": 0, "again": 0, "other": 1}
     first, again, other = [script.train(seed=seed, run_dir=name, **script.hasty) for name, seed in seeds.items()]
@@ -101,7 +103,7 @@ def test_a_seed_gives_one_run_and_zero_is_a_seed(script):
     assert first_difference(first, other) is not None
 
 
-@every_script_but_quickly(*vectors_and("rainbow_atari"))
+@every_script_but_quickly("ppo_lstm", "sac_continuous_action", "rainbow_atari", "ppo_procgen")
 def test_evaluation_does_not_change_what_is_learned(script):
     task = script.loose_task
     plain, watched = [
@@ -111,7 +113,7 @@ def test_evaluation_does_not_change_what_is_learned(script):
     assert_close(torch.load(plain / "model.pt"), torch.load(watched / "model.pt"), rtol=0, atol=0)
 
 
-@every_script_but_quickly("ppo_continuous_action", "ppo_lstm")
+@every_script_but_quickly("ppo_continuous_action")
 def test_saved_weights_repeat_their_scores_in_a_new_process(script):
     run = script.train(probes.Lottery, total_timesteps=384, eval_frequency=128, eval_episodes=6)
     program = """
@@ -173,7 +175,7 @@ def test_a_run_outlives_the_reader_of_its_output(script):
     assert (process.stderr.read(), process.wait(), result(Path("run"))["global_step"]) == ("", 0, 256)
 
 
-@every_script_but_quickly(*vectors_and())
+@one_of_each_loop
 def test_init_from(script):
     first = script.train(run_dir="first", **script.hasty)
     frozen = script.hasty | script.only_known(learning_rate=1e-30, policy_lr=1e-30, q_lr=1e-30, tau=0)
@@ -200,7 +202,7 @@ def test_a_log_file_gets_a_few_plain_lines_and_the_next_command_works(script, ca
 def test_a_terminal_gets_a_progress_bar(script):
     screen, terminal = pty.openpty()
     fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 120, 0, 0))
-    process = script.launch(script.flags(probes.Constant, total_timesteps=12_800), stdout=terminal, stderr=terminal)
+    process = script.launch(script.flags(probes.Constant, total_timesteps=5120), stdout=terminal, stderr=terminal)
     os.close(terminal)
     shown = b""
     with suppress(OSError):  # how Linux says that the other end has closed
@@ -210,7 +212,7 @@ def test_a_terminal_gets_a_progress_bar(script):
     assert re.search(r"\d+%\|.*<\d\d:\d\d, *[\d.]+step/s, return 5.0", shown.decode())
 
 
-@scripts_where(lambda script: script.name in ("ppo_continuous_action", "dqn"))
+@scripts_where(lambda script: script.name in ("ppo_continuous_action", "dqn"), quick=["dqn"])
 @pytest.mark.parametrize("length", [5, -1])
 def test_memory_stays_flat(script, length, monkeypatch):
     in_use, keep_going = {}, script.module.Run.keep_going
@@ -223,9 +225,10 @@ def test_memory_stays_flat(script, length, monkeypatch):
         return keep_going(run, steps)
 
     monkeypatch.setattr(script.module.Run, "keep_going", measuring)
-    monkeypatch.setattr(script.module.Replayable, "MAX_BYTES", 1000)
+    monkeypatch.setattr("onefile_runner.recording.MAX_BYTES", 1000)
     monkeypatch.setattr(script.module, "evaluate", lambda *_, **__: [0.0])
-    script.train(probes.Constant, {"length": length}, total_timesteps=10_240, **script.only_known(train_frequency=50))
+    settings = {"total_timesteps": 10_240, "compile": None} | script.only_known(train_frequency=50)
+    script.train(probes.Constant, {"length": length}, **settings)
     assert in_use[10_240] < 150_000  # what one rollout holds; a leak of one float a step would add 300,000
 
 

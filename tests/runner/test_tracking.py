@@ -2,7 +2,6 @@
 
 import ctypes.util
 import json
-import shutil
 import struct
 from pathlib import Path
 
@@ -89,13 +88,13 @@ def test_videos_of_an_environment_with_no_frame_rate(script):
         assert white_share == pytest.approx(np.arange(1, 6) * 8 / 47, abs=0.03)
 
 
-@scripts_where(lambda script: script.name in ("ppo", "ppo_continuous_action"))
+@scripts_where(lambda script: script.name in ("ppo", "ppo_continuous_action"), quick=["ppo_continuous_action"])
 def test_real_environments_are_filmed_with_no_display(script):
-    if script.continuous and not (ctypes.util.find_library("OSMesa") and shutil.which("g++")):
-        pytest.skip("needs software rendering and a compiler: apt install libosmesa6 g++")
+    if script.continuous and not (ctypes.util.find_library("OSMesa")):
+        pytest.skip("needs software rendering: apt install libosmesa6")
     task = ("Hopper-v5", {"max_episode_steps": 4}) if script.continuous else ("CartPole-v1", {"max_episode_steps": 9})
-    # MuJoCo's renderer and the compiler clash if they are loaded in the wrong order.
-    process = script.launch(script.flags(*task, capture_video=True, eval_frequency=128, compile=script.continuous))
+    # MuJoCo's renderer and torch's compiler, which its optimizers import, clash if they are loaded in the wrong order.
+    process = script.launch(script.flags(*task, capture_video=True, eval_frequency=128))
     errors = process.communicate()[1]
     assert (process.returncode, "Traceback" in errors) == (0, False)
     for name in ["step-128.mp4", "step-256.mp4"]:

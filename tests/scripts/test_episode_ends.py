@@ -17,7 +17,6 @@ from catalog import (
     scripts_where,
     scripts_with,
     spy_on,
-    vectors_and,
 )
 from cleanrl.tools.scripts import load_script
 from mutants import faults_of, plant
@@ -54,7 +53,8 @@ def learns_the_value(script, ending):
     return script.value(train_critic(script, probes.Constant, kwargs), [1]) == pytest.approx(expected, rel=0.05)
 
 
-@every_script_but_quickly(*vectors_and())
+# The others take their targets from the same functions, and the tests below show what they pass to them.
+@every_script_but_quickly("ppo", "pqn", "dqn", "c51", "sac_continuous_action")
 @pytest.mark.parametrize("ending", ["time limit", pytest.param("termination", marks=pytest.mark.slow), "both at once"])
 def test_the_value_of_a_constant_reward(script, ending):
     assert learns_the_value(script, ending)
@@ -63,7 +63,7 @@ def test_the_value_of_a_constant_reward(script, ending):
 @pytest.mark.parametrize(
     ("name", "fault", "ending"),
     [
-        case(script.name, fault, ending, is_quick=script.name in ("ppo", "dqn"))
+        case(script.name, fault, ending, is_quick=script.name == "ppo")
         for script in SCRIPTS
         for fault, ending in ENDING_OF_FAULT.items()
         if fault in faults_of(script)
@@ -131,7 +131,7 @@ def test_each_step_is_bootstrapped_from_what_it_really_led_to(script, monkeypatc
 @scripts_where(lambda script: script.has("num_steps") and not script.pixels and not script.many_agents)
 def test_rollout_pairs_are_one_step_apart(script, monkeypatch):
     calls = spy_on(monkeypatch, script.module.Run, "tensor")
-    script.train(probes.Counter, num_envs=2, num_steps=15, total_timesteps=30)
+    script.train(probes.Counter, num_envs=2, num_steps=15, total_timesteps=30, **script.only_known(norm_obs=False))
     columns = [torch.tensor(np.array(data)) for _, data in calls if isinstance(data, tuple)]
     obs, next_obs = columns[0][..., :1], columns[3][..., :1]
     assert sorted(obs[..., 0].T.tolist()) == [[0, 1, 2] * 5, [0, 1, 2, 3, 4] * 3]
@@ -148,14 +148,14 @@ def test_episodes_that_end_together_are_all_logged(script):
     assert logged(run, "charts/episodic_length") == [3] * episodes
 
 
-@scripts_where(lambda script: not script.many_agents, quick=vectors_and("ppo_atari", "ppo_procgen"))  # Gymnasium's only
+@scripts_where(lambda script: not script.many_agents, quick=["ppo", "dqn", "ppo_atari"])  # Gymnasium's only
 def test_a_users_wrapper_may_end_episodes_and_reshape_rewards(script, monkeypatch):
-    wrappers, load_env = script.module.gym.wrappers, script.module.load_env
+    wrappers, vectorize = script.module.gym.wrappers, script.module.vectorize
 
-    def wrap(args):
-        return wrappers.TransformReward(wrappers.TimeLimit(load_env(args), 2), lambda reward: 50 * reward)
+    def wrap(make_env):
+        return wrappers.TransformReward(wrappers.TimeLimit(make_env(), 2), lambda reward: 50 * reward)
 
-    monkeypatch.setattr(script.module, "load_env", wrap)
+    monkeypatch.setattr(script.module, "vectorize", lambda make_env, *rest: vectorize(lambda: wrap(make_env), *rest))
     run = script.train(probes.Constant, **script.hasty)
     assert logged(run, "charts/episodic_return") == [2] * 128
     assert result(run)["eval_returns"] == [2]
@@ -163,7 +163,7 @@ def test_a_users_wrapper_may_end_episodes_and_reshape_rewards(script, monkeypatc
 
 @scripts_with("norm_reward")
 def test_reward_scaling_forgets_the_last_episode(script, monkeypatch):
-    updates = spy_on(monkeypatch, script.module.Normalizer, "update")
+    updates = spy_on(monkeypatch, script.module.Normalizer, "observe")
     advantages = spy_on(monkeypatch, script.module, "gae")
     settings = {"num_envs": 1, "num_steps": 5, "total_timesteps": 10, "gamma": 0.99} | script.only_known(norm_obs=False)
     script.train(probes.Constant, {"length": 2}, **settings)

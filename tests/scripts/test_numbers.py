@@ -10,7 +10,7 @@ import probes
 from catalog import (
     BY_NAME,
     checkpoint,
-    every_script_but_quickly,
+    each_family,
     logged,
     optimizer_steps,
     result,
@@ -33,7 +33,7 @@ def test_uneven_and_one_sample_minibatches(script, num_steps, num_minibatches):
     assert optimizer_steps(run)[0] == 2 * 4 * num_minibatches
 
 
-@every_script_but_quickly(*vectors_and("ppo_atari", "ppo_pettingzoo_ma_atari"))
+@each_family
 def test_a_reward_that_is_not_finite_stops_the_run(script, capsys):
     assert_stops(script, "reward", "the rewards .*nan" if script.many_agents else "a reward of nan", capsys)
 
@@ -43,18 +43,20 @@ def test_an_observation_that_is_not_finite_stops_the_run(script, capsys):
     assert_stops(script, "observation", "an observation with inf", capsys)
 
 
-# C51 clips a return to its support, and TQC's loss is linear in large errors.
+# C51 clips a return to its support, TQC's loss is linear in large errors, and Procgen's rewards are always scaled.
 @scripts_where(
-    lambda script: script.name not in ("c51", "tqc_continuous_action") and not script.clips_rewards,
-    quick=vectors_and("ppo_procgen"),
+    lambda script: (
+        script.name not in ("c51", "tqc_continuous_action") and not script.clips_rewards and not script.pixels
+    ),
 )
 def test_a_loss_that_diverges_stops_the_run(script, capsys):
-    assert_stops(script, "huge", r"(is|holds) -?(nan|inf)", capsys)
+    unscaled = script.only_known(norm_reward=False, norm_value=False)
+    assert_stops(script, "huge", r"(is|holds) -?(nan|inf)", capsys, **unscaled)
 
 
-@scripts_where(lambda script: script.clips_rewards, quick=["ppo_atari", "dqn_atari", "rainbow_atari"])
+@scripts_where(lambda script: script.pixels, quick=["ppo_atari", "dqn_atari", "rainbow_atari", "ppo_procgen"])
 def test_steps_that_are_far_too_large_stop_the_run(script, capsys):
-    # No reward is large enough once it is clipped.
+    # No reward is large enough once it is clipped or scaled.
     reckless = script.only_known(learning_rate=1e30, q_lr=1e30)
     assert_stops(script, None, r"(is|holds) -?(nan|inf)", capsys, earliest=0, **reckless)
 
@@ -70,7 +72,7 @@ def assert_stops(script, fault, cause, capsys, earliest=32, **settings):
     assert not Path("run/result.json").exists()
 
 
-@every_script_but_quickly(*vectors_and("ppo_atari", "ppo_pettingzoo_ma_atari"))
+@each_family
 def test_an_exception_in_the_users_environment_keeps_its_traceback(script):
     with pytest.raises(KeyError, match="the user's own bug"):
         script.main(probes.Faulty, {"fault": "exception"}, total_timesteps=1024)
@@ -86,7 +88,7 @@ def test_periods_hold_when_they_do_not_divide_each_other(script, monkeypatch):
 
 
 @scripts_with("gradient_steps", quick=vectors_and("dqn_atari"))
-@pytest.mark.parametrize("num_envs", [1, 3, 7])
+@pytest.mark.parametrize("num_envs", [1, pytest.param(3, marks=pytest.mark.slow), 7])
 @pytest.mark.parametrize("gradient_steps", [1, 2])
 def test_updates_per_step_do_not_depend_on_the_number_of_environments(script, num_envs, gradient_steps, monkeypatch):
     target_updates = spy_on(monkeypatch, script.module, "move_towards") if script.has("tau") else []

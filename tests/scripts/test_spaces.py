@@ -18,7 +18,8 @@ def actions_taken(script, actions, **settings):
     return np.array(probes.Shapes.seen)
 
 
-@scripts_where(lambda script: not script.pixels)  # those take images, below, and refuse the rest
+# The scripts for pixels take images, below, and refuse the rest.
+@scripts_where(lambda script: not script.pixels, quick=["ppo", "sac_her", "ppo_composite", "mappo_pettingzoo"])
 @pytest.mark.parametrize("observations", ["discrete", "tuple", "nested", "float64", "scalar", "image"])
 def test_observation_spaces(script, observations):
     kwargs = {"observations": observations, "actions": "uneven" if script.continuous else "discrete"}
@@ -36,8 +37,15 @@ def test_images_of_any_size_in_colour_or_grey(script, observations):
 
 @one_script
 def test_discrete_observations_become_one_hot(script):
-    env = script.module.FlatObservations(probes.Shapes(observations="discrete"))
-    assert [env.observation(value).tolist() for value in [-1, 0, 1]] == np.eye(3).tolist()
+    envs = script.module.make_envs(script.args(SHAPES, {"observations": "discrete"}, num_envs=20))
+    obs, _ = envs.reset(seed=0)
+    assert obs.dtype == np.float32
+    assert {tuple(row) for row in obs} == {tuple(row) for row in np.eye(3)}
+
+
+@one_script
+def test_fractions_are_kept_where_whole_numbers_were_declared(script):
+    assert script.module.make_envs(script.args(probes.Misdeclared, num_envs=1)).reset(seed=0)[0].tolist() == [[0.75]]
 
 
 @scripts_where(
@@ -53,7 +61,7 @@ def test_every_discrete_action_is_reached_and_no_other(script, actions, expected
 @scripts_where(lambda script: hasattr(script.module, "Rescale") or script.name == "mappo_pettingzoo")
 @pytest.mark.parametrize("actions", ["uneven", "float64", "matrix", "scalar"])
 def test_actions_span_each_dimension_and_stay_inside(script, actions):
-    settings = script.only_known(learning_starts=248)
+    settings = script.only_known(learning_starts=248) | script.hasty
     if script.name == "ppo_continuous_action_sde":  # its default noise is too small to reach the bounds
         settings["log_std_init"] = -1
     space, taken = probes.ACTION_SPACES[actions], actions_taken(script, actions, **settings)
@@ -68,9 +76,9 @@ def test_actions_span_each_dimension_and_stay_inside(script, actions):
 def test_the_ends_of_the_policys_range_are_the_bounds(script, actions):
     space = probes.ACTION_SPACES[actions]
     rescale, ends = script.module.Rescale(space), np.float32([[-1, -1], [1, 1], [-7, -7], [7, 7]])
-    for scaled in [rescale(torch.tensor(ends)).numpy(), script.module.on_arrays(rescale)(ends)]:
-        assert all(space.contains(action) for action in scaled)
-        assert scaled == pytest.approx(np.array([space.low, space.high] * 2))
+    scaled = rescale(torch.tensor(ends)).numpy()
+    assert all(space.contains(action) for action in scaled)
+    assert scaled == pytest.approx(np.array([space.low, space.high] * 2))
 
 
 @scripts_where(lambda script: script.name in UNSQUASHED)
@@ -81,9 +89,9 @@ def test_a_gaussian_policy_takes_unbounded_actions_at_their_own_scale(script, ac
     assert taken[:, -1].min() == pytest.approx(lowest, abs=0.8)
 
 
-@scripts_where(lambda script: script.has("autotune") and script.continuous)
+@scripts_where(lambda script: script.has("autotune") and script.continuous, quick=["sac_continuous_action"])
 def test_the_temperature_does_not_depend_on_the_size_of_the_actions(script):
-    runs = [script.train(SHAPES, {"actions": size}, run_dir=size, total_timesteps=400) for size in ["narrow", "unit"]]
+    runs = [script.train(SHAPES, {"actions": size}, run_dir=size, total_timesteps=304) for size in ["narrow", "unit"]]
     narrow, unit = [logged(run, "losses/alpha") for run in runs]
     assert narrow == pytest.approx(unit, rel=1e-3)
     assert unit[-1] < unit[0] < 0.2
@@ -101,11 +109,3 @@ def test_a_loosely_written_environment_repeats_and_resumes(script, capsys):
     assert "episodes restart" not in capsys.readouterr().out
     assert script.many_agents or set(logged(whole, "charts/episodic_length")) == {7}
     assert first_difference(whole, extended) is None
-
-
-@one_script
-def test_true_next_obs_of_a_dict(script):
-    obs = {"arm": {"angle": np.array([[1.0], [2.0]])}, "goal": np.array([3, 4])}
-    info = {"final_obs": [None, {"arm": {"angle": np.array([7.0])}, "goal": 8}]}
-    mended = script.module.true_next_obs(obs, info)
-    assert (mended["arm"]["angle"].tolist(), mended["goal"].tolist()) == ([[1], [7]], [3, 8])

@@ -19,11 +19,11 @@ import probes
 from cleanrl.tools.check import tasks
 from cleanrl.tools.check.trials import TaskForm, as_flags, quick_settings, task_form
 from cleanrl.tools.run_folder import open_run
-from cleanrl.tools.scripts import bundled_scripts
+from cleanrl.tools.scripts import bundled_scripts, load_script
 from critics import worth
 from onefile_runner.errors import BadInput, refusals
 from onefile_runner.flags import read_command_line
-from scratch_folder import refusal_of
+from scratch_folder import edit, refusal_of
 
 SUPPORT = Path(__file__).parent
 ROOT = SUPPORT.parents[1]
@@ -176,6 +176,15 @@ SCRIPTS = [Script(importlib.import_module(f"cleanrl.{path.stem}")) for path in b
 BY_NAME = {script.name: script for script in SCRIPTS}
 
 
+def edited(name, edits):
+    """A user's copy of a script, in the working directory, with each of `edits`, {old text: new text}."""
+    path = Path(shutil.copy(BY_NAME[name].path, f"my_{name}.py"))
+    edit(path, edits)
+    script = Script(load_script(path))
+    script.form = BY_NAME[name].form  # which an edited make_envs may no longer reveal
+    return script
+
+
 def case(*values, is_quick):
     """One case of a parametrised test. Unless it `is_quick`, it is left to `pytest -m slow`."""
     return pytest.param(*values, marks=[] if is_quick else [pytest.mark.slow])
@@ -202,9 +211,12 @@ def every_script_but_quickly(*names):
 
 
 every_script = scripts_where(lambda script: True)
-# For what lies wholly in the runner, or below a script's marker, where test_sync.py shows that all have the same text.
+# For what lies wholly in the runner, or below the marker, where test_sync.py shows that all scripts are the same.
 one_script = scripts_where(lambda script: script.name == "ppo")
 one_of_each_loop = scripts_where(lambda script: script.name in ("ppo", "sac_continuous_action"))
+# One script for each way of using the runner: rollouts, replay, several optimizers, memory, pixels, many agents.
+FAMILIES = ["ppo_continuous_action", "dqn", "sac_continuous_action", "ppo_lstm", "ppo_atari", "mappo_pettingzoo"]
+each_family = every_script_but_quickly(*FAMILIES)
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler: apt install g++")
 
 

@@ -124,6 +124,21 @@ class Faulty(Constant):
         return obs, reward, *rest
 
 
+class Costly(Constant):
+    """Reports a cost, as a number of another type at each step, beside entries that cannot be batched."""
+
+    def __init__(self, continuous=False):
+        super().__init__(continuous)
+        self.info = {}  # one dict, which is reused
+
+    def choose(self, choice):
+        *outcome, _ = super().choose(choice)
+        cost = [True, 1, np.float32(1.5), np.int64(2), 2.5][self.time - 1]
+        anything = [None, "two", np.zeros(self.time), {"a": 1}, 3][self.np_random.integers(5)]
+        self.info.update(cost=cost, name="mine", anything=anything)
+        return *outcome, self.info
+
+
 class Hidden(Constant):
     """Its observations depend on something that no seed reaches."""
 
@@ -194,6 +209,17 @@ ACTION_SPACES = {
     "integers": spaces.Box(0, 3, (2,), np.int64),
     "multi": spaces.MultiDiscrete([2, 2]),
 }
+
+
+class Misdeclared(Constant):
+    """Declares whole numbers, and returns fractions."""
+
+    def __init__(self, continuous=False):
+        super().__init__(continuous)
+        self.observation_space = spaces.Box(0, 9, (1,), np.int64)
+
+    def begin(self):
+        return super().begin() * 0.75
 
 
 class Shapes(gym.Env):

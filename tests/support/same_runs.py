@@ -1,22 +1,20 @@
 """Holds a run that was stopped and resumed to one that was left alone."""
 
-import json
-
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.testing import assert_close
+from torch.utils._pytree import tree_flatten
 
 from catalog import checkpoint, logged, result
 from cleanrl.tools.check.trials import first_difference
 
 
 def assert_same_pieces(one, other):
-    one, other = dict(one), dict(other)
-    # The team's state holds text, which assert_close refuses.
-    teams = [json.dumps(pieces.pop("team", None), default=torch.Tensor.tolist) for pieces in (one, other)]
-    assert teams[0] == teams[1]
-    assert_close(one, other, rtol=0, atol=0)
+    (leaves, layout), (other_leaves, other_layout) = tree_flatten(dict(one)), tree_flatten(dict(other))
+    assert layout == other_layout
+    for leaf, other_leaf in zip(leaves, other_leaves, strict=True):
+        assert leaf.equal(other_leaf) if torch.is_tensor(leaf) else leaf == other_leaf
 
 
 def assert_same_run(one, other):

@@ -1,0 +1,225 @@
+"""The runner's stand-ins for acting, for Adam's step and for stepping environments give what the originals give."""
+
+import copy
+import random
+from types import SimpleNamespace
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.distributions import Categorical, Normal
+from torch.testing import assert_close
+
+import probes
+from catalog import BY_NAME, checkpoint, needs_compiler, one_script, scripts_where
+from cleanrl.tools.check.trials import first_difference, history
+from onefile_runner import fast_envs, fast_optimizers
+from onefile_runner.acting import CALLS_BETWEEN_CHECKS, FastActing
+from same_runs import assert_same_run
+
+pytestmark = [needs_compiler, pytest.mark.usefixtures("seed_torch")]
+
+
+class Parts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.unbiased = nn.Linear(6, 4), nn.Linear(6, 4, bias=False)
+        self.norm, self.lstm = nn.LayerNorm(6), nn.LSTMCell(6, 3)
+        self.total, self.scale = nn.Buffer(torch.zeros(6, dtype=torch.float64)), 1.0
+        self.columns = torch.tensor([4, -1, 0])
+        nn.init.normal_(self.norm.weight)
+
+    def add_up(self, x):
+        self.total += x.sum(0)
+        return x * self.total
+
+
+def both(agent, acting):
+    """`acting` on arrays, as it stands and accelerated."""
+
+    def tensor(array):
+        return torch.as_tensor(array, dtype=torch.float32)
+
+    plain = torch.no_grad()(lambda *arrays: acting(*map(tensor, arrays)).numpy())
+    fast = FastActing(acting, plain)
+    fast.run = SimpleNamespace(agent=agent, tensor=tensor, rng=np.random.default_rng(0))
+    return plain, fast
+
+
+def inputs(count):
+    return np.random.default_rng(0).normal(0, 3, (count, 5, 6))
+
+
+FUNCTIONS = {
+    "layers": lambda parts, x: parts.linear(x).tanh() + parts.unbiased(x).relu() * parts.linear(x).sigmoid(),
+    "arithmetic": lambda _, x: (1 - x) / (2 + x**2).sqrt() - (x * x + 1).rsqrt() + 3 / (-x).exp().add(1).log().add(1),
+    "limits": lambda _, x: x.clip(-1, 2) + x.clip(max=0.5) + x.clip(x[0], x[0] + 1) + x.minimum(x[1]).maximum(x[2]),
+    "rows": lambda _, x: x.softmax(-1) + x.log_softmax(0) + x.logsumexp(1, keepdim=True) + x.mean(0) + x.sum(0),
+    "choices": lambda _, x: x.where(x > 1, -x).argmax(-1) + 2,
+    "columns": lambda parts, x: x[:, parts.columns].where((x > 0)[:, :3] & (x > 1)[:, 3:], -1e9),
+    "softplus": lambda _, x: nn.functional.softplus(10 * x),
+    "views": lambda _, x: torch.cat([x.T[1:3].T, *x.chunk(3, -1)[::2]], -1).reshape(10, 3).double(),
+    "layer norm": lambda parts, x: parts.norm(x),
+    "memory": lambda parts, x: torch.cat(parts.lstm(x, x.chunk(2, -1)), -1),
+    "writes": lambda parts, x: parts.add_up(x),
+    "categorical": lambda parts, x: Categorical(logits=parts.linear(x), validate_args=False).sample(),
+    "normal": lambda _, x: Normal(x, x[0].exp(), validate_args=False).sample(),
+    "reparametrised": lambda _, x: Normal(x, x[0].exp(), validate_args=False).rsample() + torch.randn_like(x),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_the_stand_in_computes_and_draws_what_torch_does(name):
+    ours = Parts()
+    theirs = copy.deepcopy(ours)
+    plain, _ = both(theirs, lambda x: FUNCTIONS[name](theirs, x))
+    _, fast = both(ours, lambda x: FUNCTIONS[name](ours, x))
+    outcomes = []
+    for act in [plain, fast]:
+        torch.manual_seed(1)
+        outcomes.append(([act(x) for x in inputs(20)], torch.get_rng_state()))
+    assert (fast.is_dropped, fast.checks) == (False, 3)
+    assert_close(*outcomes, atol=1e-5, rtol=1e-5)
+    assert_close(ours.total, theirs.total, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda parts: parts.linear.weight.data.mul_(2),
+        lambda parts: setattr(parts.linear.weight, "data", torch.ones(4, 6)),
+        lambda parts: setattr(parts.linear, "weight", nn.Parameter(torch.ones(4, 6))),
+        lambda parts: setattr(parts, "linear", nn.Linear(6, 4)),
+        lambda parts: setattr(parts, "scale", 5.0),
+    ],
+    ids=["in place", "data", "parameter", "layer", "attribute"],
+)
+@pytest.mark.parametrize("period", [1, 40])
+def test_a_change_to_the_agent_shows_at_the_next_call(change, period):
+    parts = Parts()
+    plain, fast = both(parts, lambda x: parts.scale * parts.linear(x))
+    for call, x in enumerate(inputs(2 * period + 2), start=1):
+        assert_close(fast(x), plain(x), atol=1e-4, rtol=1e-5)
+        if call % period == 0:
+            change(parts)
+    assert period == 1 or not fast.is_dropped  # changes between rollouts are followed at full speed
+
+
+@pytest.mark.parametrize(("calls", "after_an_update"), [(100, True), (CALLS_BETWEEN_CHECKS + 2, False)])
+def test_a_change_outside_the_agent_shows_after_a_rollout_or_at_the_next_check(calls, after_an_update, capsys):
+    parts, settings = Parts(), {"scale": 1.0}
+    plain, fast = both(parts, lambda x: settings["scale"] * parts.linear(x))
+    for x in inputs(calls):
+        fast(x)
+    settings["scale"] = 2.0
+    if after_an_update:
+        fast.note_update()
+    assert np.array_equal(fast(x), plain(x))
+    assert fast.is_dropped
+    assert capsys.readouterr().out.count("cannot follow") == 1
+
+
+def counting(parts, x):
+    parts.scale += 1
+    return x
+
+
+def hooked(parts, x):
+    parts.norm.register_forward_hook(lambda *_: None)
+    return parts.norm(x)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        counting,
+        hooked,
+        lambda _, x: x + np.random.rand(),
+        lambda _, x: x if random.random() < 0.999 else -x,
+        lambda _, x: x if x.sum() > 0 else -x,
+        lambda _, x: torch.from_numpy(x.numpy() * 2),
+        lambda _, x: x.add(x, alpha=2),
+        lambda _, x: x.cumsum(0),
+    ],
+)
+def test_what_a_trace_cannot_hold_runs_as_it_stands(function):
+    outcomes = []
+    for is_fast in [False, True]:
+        np.random.seed(0)
+        torch.manual_seed(0)
+        parts = Parts()
+        plain, fast = both(parts, lambda x, parts=parts: function(parts, x))
+        outcomes.append(([(fast if is_fast else plain)(x) for x in inputs(8)], parts.scale))
+    assert fast.is_dropped
+    assert_close(*outcomes, atol=0, rtol=0)
+
+
+def test_with_no_compiler_the_scripts_code_acts(monkeypatch):
+    monkeypatch.setenv("CXX", "absent-compiler")
+    plain, fast = both(Parts(), lambda x: (x * 7).log().neg().exp())  # which no other test has compiled
+    assert np.array_equal(fast(np.ones((7, 7))), plain(np.ones((7, 7))))
+    assert fast.is_dropped
+
+
+@scripts_where(
+    lambda script: not script.pixels,
+    quick=["ppo", "dqn", "pqn", "ppo_continuous_action", "ppo_lstm", "sac_continuous_action"],
+)
+def test_an_accelerated_run_differs_only_by_rounding(script):
+    task = ("Pendulum-v1" if script.continuous else "CartPole-v1", {"max_episode_steps": 20})
+    settings = {"total_timesteps": 216 if script.has("buffer_size") else 256}
+    plain, fast = [script.train(*task, compile=choice, run_dir=f"run-{choice}", **settings) for choice in [False, None]]
+    for plain_row, fast_row in zip(history(plain), history(fast), strict=True):
+        assert fast_row == pytest.approx(plain_row, rel=5e-3, abs=1e-4)
+    assert checkpoint(plain)["runner"]["speed"]["dropped"] == []
+    assert set(checkpoint(fast)["runner"]["speed"]["dropped"]) == {False}
+
+
+def test_a_short_run_stays_accelerated_when_it_is_resumed_or_repeated():
+    script, settings = BY_NAME["ppo_continuous_action"], {"anneal_lr": False, "compile": None, "num_envs": 1}
+    whole = script.train("Pendulum-v1", total_timesteps=384, run_dir="whole", **settings)
+    run = script.train("Pendulum-v1", **settings)
+    assert script.module.main(["--run-dir", "run", "--resume", "--total-timesteps", "384"]) == 0
+    assert_same_run(whole, run)
+    assert script.module.main(["--config", "whole/args.json", "--run-dir", "again"]) == 0
+    assert first_difference(whole, whole.with_name("again")) is None
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+@pytest.mark.parametrize("options", [{}, {"amsgrad": True}, {"maximize": True}, {"fused": None}], ids=str)
+def test_the_direct_step_is_the_optimizers_own_bit_for_bit(kind, options):
+    outcomes = []
+    for is_fast in [False, True]:
+        torch.manual_seed(0)
+        parts, steps = Parts(), []
+        groups = [{"params": parts.linear.parameters(), "betas": (0.5, 0.9)}, {"params": parts.norm.parameters()}]
+        optimizer = kind(groups, 0.1, weight_decay=0.2, **{"fused": True} | options)
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        if is_fast:
+            fast_optimizers.speed_up(optimizer)
+        for step, x in enumerate(torch.randn(8, 5, 6)):
+            if step == 6:
+                optimizer.register_step_post_hook(lambda *_, steps=steps: steps.append("hook"))
+            optimizer.zero_grad()
+            parts.linear(parts.norm(x) if step % 3 else x).square().sum().backward()  # some steps leave weights out
+            optimizer.step()
+            schedule.step()
+        assert steps == ["hook"] * 2
+        outcomes.append((parts.state_dict(), optimizer.state_dict()["state"]))
+    assert_close(*outcomes, atol=0, rtol=0)
+
+
+@one_script
+@pytest.mark.parametrize("env", [probes.Costly, probes.Counter, "probes:Loose-v0", "Blackjack-v1"])
+def test_the_fast_step_is_gymnasiums_own(script, env):
+    outcomes = []
+    for is_fast in [False, True]:
+        envs = script.module.make_envs(script.args(env, num_envs=2))
+        envs.reset(seed=0)
+        if is_fast:
+            fast_envs.speed_up(envs)
+        outcomes.append([envs.step(np.array([step % 2, 1])) for step in range(12)])
+        assert (type(envs) is gym.vector.SyncVectorEnv) != is_fast
+    assert repr(outcomes[0]) == repr(outcomes[1])
