@@ -10,6 +10,7 @@ nav:
       - environments.md
       - pixels.md
       - editing.md
+      - runner.md
       - sweeps.md
       - aws.md
       - tuning.md
