@@ -1,4 +1,4 @@
-"""The critics of DDPG, TD3, TQC and CrossQ, on worked numbers and through identities."""
+"""The critics of SAC, DDPG, TD3, TQC and CrossQ, on worked numbers and through identities."""
 
 import math
 from pathlib import Path
@@ -8,11 +8,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn, tensor
+from torch.optim import Adam
 from torch.testing import assert_close
 
-from catalog import BY_NAME, checkpoint, spy_on
+from catalog import BY_NAME, checkpoint, optimizer_steps, spy_on, tags_of
 from cleanrl import crossq_continuous_action as crossq
 from cleanrl import ddpg_continuous_action as ddpg
+from cleanrl import sac_continuous_action as sac
 from cleanrl import td3_continuous_action as td3
 from cleanrl import tqc_continuous_action as tqc
 from worked_numbers import column, output_always, seeded
@@ -60,22 +62,85 @@ def snapshot(module):
     return {name: value.clone() for name, value in module.state_dict().items()}
 
 
+def actor_weights(agent):
+    return list(agent.actor.parameters())
+
+
+def step(*optimizers):
+    for optimizer in optimizers:
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+# ---- All of them -----------------------------------------------------------------------------------------------------
+
+SMALL = {tqc: {"critic_width": 8}, crossq: {"critic_width": 8}}
+
+
+def short_name(script):
+    return Path(script.__file__).stem.split("_")[0]
+
+
+@pytest.mark.parametrize("script", [sac, td3, ddpg, tqc], ids=short_name)  # CrossQ's is SAC's
+def test_the_actors_backward_computes_no_gradient_for_the_critics(script):
+    (agent, _), obs = build(script, **SMALL.get(script, {})), torch.randn(4, 3)
+    reached = set()
+    for name, weight in agent.named_parameters():
+        weight.register_hook(lambda gradient, name=name: reached.add(name))
+    inputs = (obs,) if script in (td3, ddpg) else (script.Temperature(0.2), obs, torch.randn(4, 1))
+    getattr(script, f"{short_name(script)}_actor_backward")(agent, *inputs, actor_weights(agent))
+    actors = {f"actor.{name}" for name, _ in agent.actor.named_parameters()}
+    assert reached == {name for name, weight in agent.named_parameters() if weight.grad is not None} == actors
+
+
+def test_a_traced_actors_backward_leaves_eagers_gradients_and_no_others():
+    (agent, _), alpha = build(sac), sac.Temperature(0.2)
+    networks, inputs = nn.ModuleList([agent, alpha]), (torch.randn(4, 3), torch.randn(4, 1), actor_weights(agent))
+    gradients = []
+    with torch._dynamo.config.patch(trace_autograd_ops=True):
+        for backward in sac.sac_actor_backward, torch.compile(sac.sac_actor_backward, fullgraph=True, backend="eager"):
+            networks.zero_grad()
+            backward(agent, alpha, *inputs)
+            gradients.append([weight.grad for weight in networks.parameters()])
+    torch.compiler.reset()
+    assert_close(*gradients)
+
+
+@pytest.mark.parametrize("script", [sac, td3, ddpg, tqc], ids=short_name)
+def test_added_batch_norms_learn_in_updates_and_not_from_acting(script, monkeypatch):
+    network = script.relu_network
+    monkeypatch.setattr(script, "relu_network", lambda *sizes: nn.Sequential(nn.BatchNorm1d(sizes[0]), network(*sizes)))
+    # In training mode, a batch of one observation would be an error. Evaluations come in between.
+    run = train(script, eval_frequency=4, **SMALL.get(script, {}))
+    critic_steps, actor_steps, *_ = optimizer_steps(run)
+    counts = [value.item() for name, value in checkpoint(run)["pieces"]["agent"].items() if name.endswith("tracked")]
+    assert counts[:2] == [actor_steps, critic_steps + actor_steps]  # the actor's, and the first critic's
+
+
+@pytest.mark.parametrize("alpha", [0, 0.5])
+def test_a_temperature_that_is_not_tuned_stays(alpha):
+    run = train(sac, autotune=False, alpha=alpha, learning_starts=96, total_timesteps=100)
+    assert checkpoint(run)["pieces"]["temperature"]["log_alpha"].exp() == alpha
+    assert {"losses/alpha", "losses/alpha_loss"} & tags_of(run) == {"losses/alpha"}
+
+
 # ---- DDPG and TD3 ----------------------------------------------------------------------------------------------------
 
 
 def test_ddpgs_target_comes_from_the_target_critic():
     agent, _ = build(ddpg)
     outputs_always([agent.critic.network, agent.target_critic.network], [2.0, 8.0])
-    metrics = ddpg.ddpg_critic_update(agent, ddpg.Adam(agent.critic.parameters(), 0.1), two_steps(), 0.5)
+    metrics = ddpg.ddpg_critic_backward(agent, two_steps(), 0.5)
     assert metrics["losses/qf1_loss"].item() == ((5 - 2) ** 2 + (1 - 2) ** 2) / 2
 
 
 def test_ddpgs_actor_climbs_to_the_peak_of_the_critic():
     agent, _ = build(ddpg)
     agent.critic.forward = lambda obs, actions: -(actions[:, 0] - obs[:, 0]).square()
-    obs, optimizer = tensor([[-0.5, 0, 0], [0.25, 0, 0]]), ddpg.Adam(agent.actor.parameters(), 1e-3)
+    obs, optimizer = tensor([[-0.5, 0, 0], [0.25, 0, 0]]), Adam(agent.actor.parameters(), 1e-3)
     for _ in range(100):
-        ddpg.ddpg_actor_update(agent, optimizer, obs)
+        ddpg.ddpg_actor_backward(agent, obs, actor_weights(agent))
+        step(optimizer)
     assert_close(agent.actor(obs), obs[:, :1], atol=0.01, rtol=0)
 
 
@@ -84,8 +149,7 @@ def test_td3s_critics_share_a_target_from_the_lower_target_critic(target_values)
     agent, args = build(td3, gamma=0.5)
     outputs_always(agent.critics.networks, [2.0, 1.0])
     outputs_always(agent.target_critics.networks, target_values)
-    optimizer = td3.Adam(agent.critics.parameters(), 0.1)
-    metrics = td3.td3_critic_update(agent, optimizer, two_steps(), torch.randn(2, 1), args)
+    metrics = td3.td3_critic_backward(agent, two_steps(), torch.randn(2, 1), args)
     assert [metrics[f"losses/qf{number}_loss"].item() for number in (1, 2)] == [(9 + 1) / 2, (16 + 0) / 2]
 
 
@@ -105,14 +169,16 @@ def test_with_identical_critics_and_no_smoothing_td3_is_ddpg(no_smoothing):
     pairs += [(network, single.target_critic.network) for network in twin.target_critics.networks]
     for network, source in pairs:
         network.load_state_dict(source.state_dict())
-    ddpg_optimizers = [ddpg.Adam(part.parameters(), 1e-3) for part in [single.critic, single.actor]]
-    td3_optimizers = [td3.Adam(part.parameters(), 1e-3) for part in [twin.critics, twin.actor]]
+    ddpg_optimizers = [Adam(part.parameters(), 1e-3) for part in [single.critic, single.actor]]
+    td3_optimizers = [Adam(part.parameters(), 1e-3) for part in [twin.critics, twin.actor]]
     for _ in range(3):
         batch = random_batch()
-        expected = ddpg.ddpg_critic_update(single, ddpg_optimizers[0], batch, args.gamma)
-        expected |= ddpg.ddpg_actor_update(single, ddpg_optimizers[1], batch.obs)
-        metrics = td3.td3_critic_update(twin, td3_optimizers[0], batch, torch.randn(16, 1), args)
-        metrics |= td3.td3_actor_update(twin, td3_optimizers[1], batch.obs)
+        expected = ddpg.ddpg_critic_backward(single, batch, args.gamma)
+        metrics = td3.td3_critic_backward(twin, batch, torch.randn(16, 1), args)
+        step(ddpg_optimizers[0], td3_optimizers[0])
+        expected |= ddpg.ddpg_actor_backward(single, batch.obs, actor_weights(single))
+        metrics |= td3.td3_actor_backward(twin, batch.obs, actor_weights(twin))
+        step(ddpg_optimizers[1], td3_optimizers[1])
         assert_close({tag: metrics[tag] for tag in expected}, expected)
     for network, source in pairs:
         assert_close(network.state_dict(), source.state_dict())
@@ -120,8 +186,8 @@ def test_with_identical_critics_and_no_smoothing_td3_is_ddpg(no_smoothing):
 
 @deterministic_scripts
 def test_the_actor_and_both_targets_wait_for_the_delay(script, algorithm, monkeypatch):
-    critic_steps = spy_on(monkeypatch, script, f"{algorithm}_critic_update")
-    actor_steps = spy_on(monkeypatch, script, f"{algorithm}_actor_update")
+    critic_steps = spy_on(monkeypatch, script, f"{algorithm}_critic_backward")
+    actor_steps = spy_on(monkeypatch, script, f"{algorithm}_actor_backward")
     moves = spy_on(monkeypatch, script, "move_towards")
     train(script, policy_frequency=3, tau=0.25)
     assert (len(critic_steps), len(actor_steps)) == (12, 4)
@@ -134,7 +200,7 @@ def test_the_actor_and_both_targets_wait_for_the_delay(script, algorithm, monkey
 @deterministic_scripts
 def test_exploration_noise_is_drawn_for_each_dimension_in_the_policys_range(script, algorithm, monkeypatch):
     for name in "critic", "actor":  # the actor stays as it began
-        monkeypatch.setattr(script, f"{algorithm}_{name}_update", lambda *_: {})
+        monkeypatch.setattr(script, f"{algorithm}_{name}_backward", lambda *_: {})
     settings = {"learning_starts": 0, "total_timesteps": 300, "exploration_noise": 0.1, "buffer_size": 300}
     run = train(script, "probes:Shapes-v0", {"actions": "uneven"}, **settings)
     obs, actions, *_ = checkpoint(run)["pieces"]["buffer"]["columns"]
@@ -178,7 +244,7 @@ def test_the_loss_is_least_at_the_quantiles_of_the_targets():
     targets = 10 * torch.arange(40.0)[None]
     best = tensor([[[45.0, 145, 245, 345]]], requires_grad=True)  # with 1, 3, 5 and 7 eighths of them below
     assert_close(torch.autograd.grad(tqc.quantile_huber_loss(best, targets), best)[0], torch.zeros(1, 1, 4))
-    below, at, above = [tqc.quantile_huber_loss(best + step, targets) for step in (-10, 0, 10)]
+    below, at, above = [tqc.quantile_huber_loss(best + shift, targets) for shift in (-10, 0, 10)]
     assert below > at < above
 
 
@@ -188,11 +254,11 @@ def test_tqc_truncates_its_target_but_not_what_the_actor_climbs(monkeypatch):
     outputs_always(agent.critics.networks, [[1.0, 2], [3.0, 10]])
     agent.sample = lambda obs, noise: (agent.actor(obs)[:, :1], torch.full([2], -4.0))
     temperature, batch = tqc.Temperature(0.5), two_steps()
-    metrics = tqc.tqc_actor_update(agent, temperature, tqc.Adam(agent.actor.parameters(), 0.1), None, batch.obs, None)
+    metrics = tqc.tqc_actor_backward(agent, temperature, batch.obs, None, actor_weights(agent))
     assert metrics["losses/actor_loss"].item() == pytest.approx(-2 - 4)
 
     losses = spy_on(monkeypatch, tqc, "quantile_huber_loss")
-    tqc.tqc_critic_update(agent, temperature, tqc.Adam(agent.critics.parameters(), 0.1), batch, None, args)
+    tqc.tqc_critic_backward(agent, temperature, batch, None, args)
     ((_, targets),) = losses
     assert_close(targets, tensor([[1 + (2 + 2) / 2, 1 + (4 + 2) / 2], [1, 1]]))
 
@@ -252,13 +318,12 @@ def test_r_and_d_are_clipped(mean, std, scale, shift):
 
 
 def test_crossq_passes_both_halves_through_the_critics_at_once_and_learns_from_the_first():
-    agent, _ = build(crossq, critic_width=8)
+    agent, args = build(crossq, critic_width=8, gamma=0.5)
     batch, noise, passes = two_steps(), torch.randn(2, 1), []
     agent.critics.register_forward_hook(lambda module, inputs, outputs: passes.append((inputs, outputs)))
     agent.critics.register_full_backward_pre_hook(lambda module, gradients: passes.append(gradients))
-    optimizer = crossq.Adam(agent.critics.parameters(), 0.1)
-    with crossq.batch_statistics(agent.critics):
-        metrics = crossq.crossq_critic_update(agent, crossq.Temperature(0.25), optimizer, batch, noise, 0.5)
+    agent.critics.train()
+    metrics = crossq.crossq_critic_backward(agent, crossq.Temperature(0.25), batch, noise, args)
     ((obs, actions), outputs), (gradient,) = passes
     next_actions, next_log_probs = agent.sample(batch.next_obs, noise)
     assert_close((obs, actions), (torch.cat([batch.obs, batch.next_obs]), torch.cat([batch.actions, next_actions])))

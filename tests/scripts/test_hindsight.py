@@ -134,9 +134,9 @@ def test_environments_that_end_at_once_are_each_relabelled_once():
 @pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_async_environments_relabel_as_serial_ones_do(start, monkeypatch):
     # The script spawns its workers. Forked ones answer through the same pipes, without importing torch again.
-    vector = gym.vector.AsyncVectorEnv
+    init = gym.vector.AsyncVectorEnv.__init__
     monkeypatch.setattr(
-        gym.vector, "AsyncVectorEnv", lambda *envs, context, **rest: vector(*envs, context=start, **rest)
+        gym.vector.AsyncVectorEnv, "__init__", lambda *envs, context, **rest: init(*envs, context=start, **rest)
     )
     # Episodes end at different times, some at the goal and some at the time limit.
     task = {"task": "goal_tasks:Switches-v0", "kwargs": {"count": 2}, "num_envs": 2}

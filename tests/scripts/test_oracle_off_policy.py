@@ -32,10 +32,15 @@ def redraw(*networks):
             nn.init.kaiming_normal_(layer.weight)
 
 
-def optimizers_like(model, script, critics, actor, **options):
+def optimizers_like(model, critics, actor, **options):
     for part in [model.critic, model.actor]:
         part.optimizer.param_groups[0]["eps"] = EPS
-    return [script.Adam(part.parameters(), 3e-4, eps=EPS, **options) for part in [critics, actor]]
+    return [torch.optim.Adam(part.parameters(), 3e-4, eps=EPS, **options) for part in [critics, actor]]
+
+
+def step(optimizer):
+    optimizer.step()
+    optimizer.zero_grad()
 
 
 def use_plain_variance(monkeypatch):
@@ -52,10 +57,12 @@ def test_ddpg_updates():
         weights(agent.target_actor, agent.target_critic), weights(model.actor_target, model.critic_target)
     )
     batch = serve(model, torch.rand(32, 1) * 2 - 1, 3)
-    critic_optimizer, actor_optimizer = optimizers_like(model, ddpg, agent.critic, agent.actor)
+    critic_optimizer, actor_optimizer = optimizers_like(model, agent.critic, agent.actor)
     for _ in range(4):
-        ddpg.ddpg_critic_update(agent, critic_optimizer, batch, args.gamma)
-        ddpg.ddpg_actor_update(agent, actor_optimizer, batch.obs)
+        ddpg.ddpg_critic_backward(agent, batch, args.gamma)
+        step(critic_optimizer)
+        ddpg.ddpg_actor_backward(agent, batch.obs, weights(agent.actor))
+        step(actor_optimizer)
         ddpg.move_towards(agent.target_actor, agent.actor, 0.1)
         ddpg.move_towards(agent.target_critic, agent.critic, 0.1)
     model.train(4)
@@ -73,12 +80,14 @@ def test_td3_updates():
         weights(model.actor, model.critic, model.actor_target, model.critic_target),
     )
     batch = serve(model, torch.rand(32, 1) * 2 - 1, 3)
-    critic_optimizer, actor_optimizer = optimizers_like(model, td3, agent.critics, agent.actor)
+    critic_optimizer, actor_optimizer = optimizers_like(model, agent.critics, agent.actor)
     torch.manual_seed(1)
     for _ in range(2):
         for _ in range(2):
-            td3.td3_critic_update(agent, critic_optimizer, batch, torch.randn(32, 1), args)
-        td3.td3_actor_update(agent, actor_optimizer, batch.obs)
+            td3.td3_critic_backward(agent, batch, torch.randn(32, 1), args)
+            step(critic_optimizer)
+        td3.td3_actor_backward(agent, batch.obs, weights(agent.actor))
+        step(actor_optimizer)
         td3.move_towards(agent.target_actor, agent.actor, 0.1)
         td3.move_towards(agent.target_critics, agent.critics, 0.1)
     torch.manual_seed(1)  # they draw the same noise
@@ -97,10 +106,12 @@ def test_tqc_updates(monkeypatch):
     )
     batch, noise = serve(model, torch.rand(32, 1) * 2 - 1, 3), torch.randn(32, 1)
     pair_up_gaussian_heads(agent, model.actor, noise, monkeypatch)
-    critic_optimizer, actor_optimizer = optimizers_like(model, tqc, agent.critics, agent.actor)
+    critic_optimizer, actor_optimizer = optimizers_like(model, agent.critics, agent.actor)
     for _ in range(3):
-        tqc.tqc_critic_update(agent, temperature, critic_optimizer, batch, noise, args)
-        tqc.tqc_actor_update(agent, temperature, actor_optimizer, None, batch.obs, noise)
+        tqc.tqc_critic_backward(agent, temperature, batch, noise, args)
+        step(critic_optimizer)
+        tqc.tqc_actor_backward(agent, temperature, batch.obs, noise, weights(agent.actor))
+        step(actor_optimizer)
         tqc.move_towards(agent.target_critics, agent.critics, 0.1)
     model.train(3, batch_size=32)
     check()
@@ -114,14 +125,16 @@ def test_crossq_updates(monkeypatch):
     check = pair_up(weights(agent.actor[:-1], agent.critics), weights(model.actor.latent_pi, model.critic))
     batch, noise = serve(model, torch.rand(32, 1) * 2 - 1, 3), torch.randn(32, 1)
     pair_up_gaussian_heads(agent, model.actor, noise, monkeypatch)
-    critic_optimizer, actor_optimizer = optimizers_like(model, crossq, agent.critics, agent.actor, betas=(0.5, 0.999))
+    critic_optimizer, actor_optimizer = optimizers_like(model, agent.critics, agent.actor, betas=(0.5, 0.999))
     model.critic.optimizer.param_groups[0]["eps"] = EPS / 2  # their loss is half of ours
     for _ in range(2):
+        agent.eval().critics.train()
         for _ in range(3):
-            with crossq.batch_statistics(agent.critics):
-                crossq.crossq_critic_update(agent, temperature, critic_optimizer, batch, noise, args.gamma)
-        with crossq.batch_statistics(agent.actor):
-            crossq.sac_actor_update(agent, temperature, actor_optimizer, None, batch.obs, noise)
+            crossq.crossq_critic_backward(agent, temperature, batch, noise, args)
+            step(critic_optimizer)
+        agent.eval().actor.train()
+        crossq.sac_actor_backward(agent, temperature, batch.obs, noise, weights(agent.actor))
+        step(actor_optimizer)
     model.train(6, batch_size=32)
     check()
     statistics = [*agent.actor.buffers(), *agent.critics.buffers()]
