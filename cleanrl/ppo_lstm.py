@@ -312,13 +312,13 @@ def train(args: Args, run: "Run") -> None:
             run.count_step(info)
             next_seen = observe(next_obs)
             reached = standardize(true_next_obs(next_obs, info)) if "final_obs" in info else next_seen
-            steps.append((seen, state, action, reward, reached, terminated, truncated))
+            steps.append((seen, action, reward, reached, terminated, truncated, state))
             seen, state = next_seen, advance(seen, state) * ~(terminated | truncated)[:, None]
         carried.state = torch.as_tensor(state)
 
         # 2. Estimate the advantages. What a step led to is seen with its own episode's memory, before that is cleared.
         rollout = map(run.tensor, zip(*steps, strict=True))  # each starts with (num_steps, num_envs)
-        inputs, states, actions, rewards, next_inputs, terminations, truncations = rollout
+        inputs, actions, rewards, next_inputs, terminations, truncations, states = rollout
         if args.norm_reward:
             rewards = reward_scaler(rewards, terminations | truncations)
         with torch.no_grad():
