@@ -296,7 +296,7 @@ def test_the_network_takes_every_size_that_the_wrappers_give(shape):
 
 @scripts_where(lambda script: script.name in ATARI_SCRIPTS, quick=["dqn_atari"])
 def test_a_real_game_with_sticky_actions_resumes_exactly(script, monkeypatch, capsys):
-    settings = {"num_envs": 1, "total_timesteps": 112, "resume": True}
+    settings = {"num_envs": 1, "total_timesteps": 112 if script.has("buffer_size") else 176, "resume": True}
     settings |= script.only_known(num_steps=8, buffer_size=60, train_frequency=24, update_frequency=24)
     flags = game_flags(script, "ALE/Breakout-v5", {"max_episode_steps": 260}, **settings)
     steps = spy_on(monkeypatch, script.module.Run, "count_step")
@@ -314,7 +314,8 @@ def test_a_real_game_with_sticky_actions_resumes_exactly(script, monkeypatch, ca
             signal.raise_signal(signal.SIGTERM)
 
     monkeypatch.setattr(script.module.Run, "count_step", stopping)
-    assert [script.main(**flags) for _ in range(4)] == [143, 143, 143, 0]
+    count = len({(step - 1) // settings.get("num_steps", 1) for step in stops})  # two may fall in one rollout
+    assert [script.main(**flags) for _ in range(count + 1)] == [143] * count + [0]
     assert "episodes restart" not in capsys.readouterr().out
     assert_same_run(whole, Path("run"))
 

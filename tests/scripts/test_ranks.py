@@ -49,8 +49,8 @@ def flags(**settings):
 
 
 def plainly(words):
-    """Only the runner reads `--name False`."""
-    return re.sub(r"--([\w-]+)\nFalse", r"--no-\1", "\n".join(words)).split("\n")
+    """Only the runner reads `--name=False`."""
+    return [re.sub(r"^--(.+)=False$", r"--no-\1", word) for word in words]
 
 
 def free_port():
