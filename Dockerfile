@@ -1,10 +1,11 @@
 # The image of `cleanrl sweep --backend docker` and `--backend aws`:  docker build -t onefile-rl .
 # It runs Atari and the particle tasks. EnvPool and Procgen (800 MB more) and multi-agent Atari are added by:
 #   docker build --build-arg EXTRAS=envpool,multi-agent-atari -t onefile-rl .
+# A job brings its own script. The image gives it the runner, so build it again after an upgrade.
 # torch brings its own CUDA libraries, so the same image runs on a GPU.
 FROM python:3.11-slim-bookworm
 
-# g++ compiles the update, and OSMesa renders MuJoCo with no display. The scripts choose it when they film.
+# g++ compiles the update and acting. OSMesa renders MuJoCo with no display; the runner chooses it when a run films.
 # Debian drops a version when it mends it, so these cannot be pinned.
 # hadolint ignore=DL3008
 RUN apt-get update \

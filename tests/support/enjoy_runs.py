@@ -1,11 +1,16 @@
 """Small real runs and toy environments for the tests of `cleanrl enjoy`, `cleanrl export` and `load_run`."""
 
+import atexit
 import contextlib
 import functools
 import io
 import json
 import os
 import re
+import shutil
+import sys
+import tempfile
+from importlib import util
 from pathlib import Path
 
 import gymnasium as gym
@@ -40,6 +45,9 @@ SMALL = {
     "num_iterations_obs_norm_init": 1,
 }
 EXPORT = ["export", "run", "--output", "policy.onnx"]
+# Lines of the scripts for vectors that tests edit.
+ACTIONS = "self(torch.as_tensor(obs).to(next(self.parameters()))).numpy(force=True)"
+MAKE = "(runner or gym).make(args.env_id, **args.env_kwargs)"
 
 
 class Toy(gym.Env):
@@ -82,11 +90,45 @@ def train(env_id, *flags, script="ppo", edits=None, folder="run"):
         Path("edited.py").write_bytes(SCRIPTS[script].read_bytes())
         edit(Path("edited.py"), edits)
         module = load_script("edited.py")
+    return train_module(module, env_id, ["--no-compile", *flags], folder)
+
+
+def train_module(module, env_id, flags, folder):
     small = [f"--{name}={value}" for name, value in SMALL.items() if hasattr(module.Args, name)]
-    words = [*small, "--env-id", env_id, "--run-dir", str(folder), *flags]
     with contextlib.redirect_stdout(io.StringIO()):
-        assert module.main(words) == 0
+        assert module.main([*small, "--env-id", env_id, "--run-dir", str(folder), *flags]) == 0
     return Path(folder)
+
+
+def train_alone(path, env_id, *flags, folder="run"):
+    """Train the script at `path` as it does where nothing of ours can be imported."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "onefile_runner", None)
+        assert util.find_spec("onefile_runner") is None
+        module = load_script(path)
+    assert module.runner is None
+    return train_module(module, env_id, flags, folder)
+
+
+@functools.cache
+def shared_toy_run():
+    folder = tempfile.mkdtemp(prefix="toy-run-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return train("Toy-v0", folder=Path(folder, "run"))
+
+
+def toy_run():
+    """A copy, in the folder `run`, of one run of ppo.py on the plain toy."""
+    register("Toy", Toy)
+    return Path(shutil.copytree(shared_toy_run(), "run"))
+
+
+def beneath_episodes(envs):
+    """The first environment, without the wrappers that would hash its seed."""
+    env = envs.envs[0]
+    while type(env).__name__ != "Episodes":
+        env = env.env
+    return env.env
 
 
 def train_briefly(script, env_id=None):

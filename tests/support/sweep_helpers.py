@@ -32,6 +32,13 @@ def sweep(*arguments, **keywords):
     return main(sweep_words(*arguments, **keywords))
 
 
+def sweep_of_an_uninstalled_clone(*further):
+    """The words of a sweep whose script needs the runner, under a Python that sees nothing that is installed."""
+    Path("s.py").write_text("import onefile_runner\n" + Path("s.py").read_text())
+    assert b"onefile_runner" in subprocess.run([sys.executable, "-S", "-E", "s.py"], capture_output=True).stderr
+    return ["sweep", "--command", "python -S s.py", "--num-seeds=1", "--output-dir=out", *further]
+
+
 @contextlib.contextmanager
 def in_background(words):
     """`cleanrl` as a process group of its own, as a terminal would start it."""

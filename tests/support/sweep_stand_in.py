@@ -97,7 +97,7 @@ def main():
     checkpoint = folder / "checkpoint.pt"
     step = json.loads(checkpoint.read_text())["step"] if checkpoint.exists() else 0
     (folder / "result.json").unlink(missing_ok=True)
-    write_json(folder / "meta.json", {"format": 1, "script": Path(__file__).name, "command": sys.argv})
+    write_json(folder / "meta.json", {"format": 2, "script": Path(__file__).name, "command": sys.argv})
     write_json(folder / "args.json", vars(args))
     (folder / "script.py").write_bytes(Path(__file__).read_bytes())
     note_start(args, folder, step)

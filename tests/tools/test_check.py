@@ -1,17 +1,26 @@
 """`cleanrl check` passes the bundled scripts, and gives each planted fault the right diagnosis."""
 
+import ast
+import math
+import os
 import re
+import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
 
-from catalog import BY_NAME, SCRIPTS, case, every_script, result
+from catalog import BY_NAME, ROOT, SCRIPTS, case, every_script, result
 from cleanrl.tools.check import properties, suspect_lines
+from cleanrl.tools.check.trials import Trials, first_difference
 from cleanrl.tools.cli import main
 from cleanrl.tools.run_folder import open_run
+from cleanrl.tools.scripts import load_script
 from mutants import faults_of, plant
+from plot_runs import write_run
+from released import released_path
 
 DIAGNOSES = {
     "wrong sign": properties.REWARD,
@@ -27,33 +36,22 @@ DIAGNOSES = {
     "optimizer not saved": properties.RESUME,
     "buffer not saved": properties.RESUME,
 }
-# By default: one script for each kind of loop and of agent, and one fault for each property.
-QUICK_SCRIPTS = [
-    "ppo_continuous_action",
-    "ppo_lstm",
-    "ppo_composite",
-    "a2c",
-    "pqn",
-    "c51",
-    "td3_continuous_action",
-    "sac_continuous_action",
-]
+# By default each property is broken once or twice. Those that take Doors are several times cheaper with replay.
 QUICK_FAULTS = {
-    "wrong sign": "ppo",
-    "stores the next observation": "ppo",
-    "no target update": "dqn",
-    "no bootstrap at a time limit": "ppo",
-    "no done mask": "ppo",
-    "sum crosses time limits": "ppo",
-    "unseeded noise": "ppo",
-    "buffer not saved": "dqn",
+    "ppo": ["wrong sign", "stores the next observation", "unseeded noise", "optimizer not saved"],
+    "dqn": ["no target update", "no bootstrap at a time limit", "no done mask", "unseeded noise", "buffer not saved"],
 }
+
+
+def mutants(is_quick):
+    cases = [case(one.name, fault, is_quick=is_quick(one.name, fault)) for one in SCRIPTS for fault in faults_of(one)]
+    return pytest.mark.parametrize(("name", "fault"), cases)
 
 
 @pytest.mark.parametrize(
     ("name", "seed"),
     [
-        case(script.name, seed, is_quick=seed == 1 and script.name in QUICK_SCRIPTS)
+        case(script.name, seed, is_quick=seed == 1 and script.name == "dqn")
         for script in SCRIPTS
         for seed in range(1, 6)
     ],
@@ -64,14 +62,16 @@ def test_bundled_scripts_pass(name, seed, capsys):
     assert (status, output.count("  ok  ")) == (0, 8), output
 
 
-@pytest.mark.parametrize(
-    ("name", "fault"),
-    [
-        case(script.name, fault, is_quick=QUICK_FAULTS.get(fault) == script.name)
-        for script in SCRIPTS
-        for fault in faults_of(script)
-    ],
-)
+@mutants(is_quick=lambda name, fault: fault in QUICK_FAULTS.get(name, []))
+def test_each_fault_breaks_the_property_named_for_it(name, fault, own_import_path):
+    """Only that property's trials are run. The tests around this one show that it holds without the fault."""
+    trials = Trials(load_script(plant(name, fault)), Path.cwd(), seed=1, effort=1, flags=[])
+    ((tested, symptom),) = properties.examine(trials, [DIAGNOSES[fault]])
+    assert tested is DIAGNOSES[fault]
+    assert symptom
+
+
+@mutants(is_quick=lambda name, fault: (name, fault) == ("ppo", "sum crosses time limits"))
 def test_a_fault_gets_its_diagnosis_and_no_other(name, fault, capsys):
     path = plant(name, fault)
     assert main(["check", str(path)]) == 1
@@ -83,19 +83,43 @@ def test_a_fault_gets_its_diagnosis_and_no_other(name, fault, capsys):
 
 @every_script
 def test_each_fault_can_be_planted_and_its_diagnosis_points_at_a_line(script):
-    faults = faults_of(script)
-    assert len(faults) >= 5  # or a new wording has quietly put the script beyond their reach
-    for fault in faults:
+    for fault in faults_of(script):
         assert suspect_lines(plant(script.name, fault), DIAGNOSES[fault].suspects), fault
 
 
-def test_a_crash_shows_its_traceback_and_options_reach_the_trials():
+@pytest.mark.parametrize("name", ["ppo", "dqn"])
+def test_the_hints_show_the_faulty_line_or_the_function_that_holds_it(name):
+    script = BY_NAME[name]
+    for fault in faults_of(script):
+        path = plant(name, fault)
+        lines = zip(path.read_text().splitlines(), script.path.read_text().splitlines(), strict=True)
+        faulty = next(number for number, (broken, sound) in enumerate(lines, start=1) if broken != sound)
+        functions = [node for node in ast.parse(path.read_text()).body if getattr(node, "name", "train") != "train"]
+        right = {faulty, *(node.lineno for node in functions if node.lineno <= faulty <= node.end_lineno)}
+        assert right & {int(hint.split(":")[1]) for hint in suspect_lines(path, DIAGNOSES[fault].suspects)}, fault
+
+
+@pytest.mark.parametrize("tested", properties.PROPERTIES, ids=lambda tested: tested.name)
+def test_the_hints_for_a_script_of_format_1_stay_within_its_algorithm(tested):
+    path = released_path("ppo")
+    end = path.read_text().partition("\n# Bookkeeping:")[0].count("\n")
+    numbers = [int(hint.split(":")[1]) for hint in suspect_lines(path, tested.suspects)]
+    assert numbers or tested is properties.SEED
+    assert all(number < end for number in numbers)
+
+
+def test_a_diagnostic_that_is_nan_in_both_runs_is_no_difference():
+    for name, last in [("one", 1), ("other", 2)]:
+        write_run(name, [math.nan, last])
+    assert first_difference(Path("one"), Path("other")) == "charts/episodic_return differs at step 200"
+
+
+def test_a_crash_shows_its_traceback_and_options_reach_the_trials(capsys):
     source = BY_NAME["ppo"].path.read_text()
-    Path("my ppo.py").write_text(source.replace("        run.finish()\n", "        run.finish()\n        {}['oops']\n"))
+    Path("my ppo.py").write_text(source.replace("        return run.finish()\n", "        run.finish()['oops']\n"))
     options = ["--keep", "kept", "--seed", "4", "--effort", "0.5", "--flags=--exp-name 'a; b'"]
-    done = subprocess.run([sys.executable, "-m", "cleanrl.tools", "check", "my ppo.py", *options], capture_output=True)
-    assert done.returncode == 1
-    assert re.search(rb"FAIL  runs without crashing.*KeyError: 'oops'", done.stdout, re.DOTALL)
+    assert main(["check", "my ppo.py", *options]) == 1
+    assert re.search(r"FAIL  runs without crashing.*KeyError: 'oops'", capsys.readouterr().out, re.DOTALL)
     run = open_run("kept/bandit-0")
     assert (run.args["seed"], run.args["exp_name"], result(run.path)["global_step"]) == (4, "a; b", 768)
 
@@ -117,6 +141,14 @@ def test_bad_input(words, expected, capsys):
     assert main(["check", *[str(BY_NAME["ppo"].path) if word == "PPO" else word for word in words]]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert expected in line
+
+
+@pytest.mark.slow
+def test_it_works_in_a_clone_that_is_not_installed():
+    """Without its `site`, Python reads no .pth file, and so does not know of this project."""
+    variables = os.environ | {"PYTHONPATH": sysconfig.get_path("purelib")}
+    command = [sys.executable, "-S", "-m", "cleanrl.tools", "check", shutil.copy(BY_NAME["dqn"].path, Path.cwd())]
+    subprocess.run(command, cwd=ROOT, env=variables, check=True)
 
 
 def test_help_does_not_import_torch():

@@ -28,6 +28,7 @@ from enjoy_runs import (
     refusal,
     register,
     returns_in,
+    toy_run,
     train,
     train_briefly,
 )
@@ -37,7 +38,7 @@ from videos import read_mp4
 
 @pytest.fixture
 def run():
-    return train(register("Toy", Toy))
+    return toy_run()
 
 
 @pytest.fixture
@@ -66,14 +67,14 @@ def test_with_no_display_it_prints_the_returns_and_writes_nothing(run, capsys):
     assert files_here() == before
 
 
-@pytest.mark.parametrize("script", [name for name in SCRIPTS if name not in GAME_SCRIPTS])
+@pytest.mark.parametrize("script", cases(sorted(SCRIPTS.keys() - GAME_SCRIPTS), quick=["ppo_lstm", "sac_her"]))
 def test_every_script_opens_without_trust_and_repeats_its_final_returns(script, capsys):
     run = train_briefly(script)
     assert cli.main(["enjoy", "run"]) == 0
     assert returns_in(capsys.readouterr().out) == final_returns(run)
 
 
-@pytest.mark.parametrize("script", cases(GAME_SCRIPTS, quick=["ppo_procgen", "ppo_pettingzoo_ma_atari", "dqn_atari"]))
+@pytest.mark.parametrize("script", cases(GAME_SCRIPTS, quick=["ppo_procgen", "ppo_pettingzoo_ma_atari", "ppo_atari"]))
 def test_every_game_opens_without_trust_and_is_filmed(script, capsys):
     run = train_briefly(script)
     assert cli.main(["enjoy", "run", "--episodes=1", "--video=a.mp4"]) == 0
@@ -192,7 +193,8 @@ class Growing(Toy):
     ],
 )
 def test_an_environment_that_cannot_be_filmed_leaves_the_old_video(make, complaint, capsys):
-    run = train(register("Toy", make))
+    run = toy_run()
+    register("Toy", make)
     Path("a.mp4").write_text("an earlier video")
     assert complaint in refusal(capsys, "enjoy", run, "--video", "a.mp4")
 

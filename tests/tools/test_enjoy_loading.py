@@ -5,6 +5,7 @@ import json
 import os
 import py_compile
 import re
+import shutil
 import sys
 from contextlib import closing
 from pathlib import Path
@@ -15,7 +16,8 @@ import torch
 from cleanrl.tools import cli, trust
 from cleanrl.tools.agents import load_run
 from cleanrl.tools.errors import BadInput
-from enjoy_runs import SCRIPTS, Toy, edit_json, manual_example, refusal, register, train
+from enjoy_runs import ACTIONS, SCRIPTS, edit_json, manual_example, refusal, toy_run, train
+from released import released_path
 from scratch_folder import edit, files_here
 
 pytestmark = pytest.mark.usefixtures("own_import_path")
@@ -25,7 +27,7 @@ LEAVES_A_MARK = "\nopen('mark', 'w').close()\n"
 
 @pytest.fixture
 def run():
-    return train(register("Toy", Toy))
+    return toy_run()
 
 
 @pytest.fixture(params=[["enjoy"], ["enjoy", "--video", "a.gif"], ["export", "--output", "a.onnx"]], ids=" ".join)
@@ -58,7 +60,7 @@ def test_listing_keeps_old_lines_and_adds_each_script_once(monkeypatch):
         ("ppo", "CartPole-v1"),
         ("dqn", "CartPole-v1"),
         ("ppo_continuous_action", "Hopper-v5"),
-        ("sac_continuous_action", "Pendulum-v1"),
+        pytest.param("sac_continuous_action", "Pendulum-v1", marks=pytest.mark.slow),
     ],
 )
 def test_latest_and_best_weights_repeat_the_scores_of_the_run(script, env_id):
@@ -195,6 +197,7 @@ def change_one_weight(run):
         (change_one_weight, "model.pt is damaged"),
         (lambda run: torch.save([1], run / "model.pt"), "does not fit"),
         (lambda run: edit_json(run / "args.json", env_id="CartPole-v1"), "does not fit"),
+        (lambda run: edit_json(run / "args.json", env_id="Pendulum-v1"), "needs Discrete ones"),  # the script's assert
         (lambda run: edit_json(run / "args.json", env_id="Absent-v0"), "is not registered"),
         (lambda run: edit_json(run / "args.json", env_kwargs=[1]), "has a bad env_kwargs"),
         (lambda run: edit_json(run / "args.json", env_kwargs={"size": 1}), "takes no argument 'size'"),
@@ -210,7 +213,19 @@ def test_absent_weights_are_explained(run, capsys):
     assert "--no-save-model" in refusal(capsys, "enjoy", train("Toy-v0", "--no-save-model", folder="unsaved"))
 
 
+def test_an_assert_that_names_no_flag_keeps_its_traceback(run):
+    edit(run / "script.py", {"        vectors = ": "        assert False, 'my own fault'\n        vectors = "})
+    with pytest.raises(AssertionError, match="my own fault"):
+        cli.main(["enjoy", "run", "--trust"])
+
+
+def test_a_script_of_format_1_refuses_with_a_class_of_its_own(run, capsys):
+    shutil.copy(released_path("ppo"), run / "script.py")
+    edit_json(run / "args.json", env_id="Absent-v0")
+    assert "is not registered" in refusal(capsys, "enjoy", run)
+
+
 def test_a_fault_in_an_edited_script_keeps_its_traceback(run):
-    edit(run / "script.py", {"return on_arrays(self)(obs), state": "return 1 / 0"})
+    edit(run / "script.py", {ACTIONS: "1 / 0"})
     with pytest.raises(ZeroDivisionError):
         cli.main(["enjoy", "run", "--trust"])

@@ -11,14 +11,14 @@ import torch
 from gymnasium import spaces
 
 from cleanrl.tools.agents import load_run
-from enjoy_runs import EXPORT, Toy, export, refusal, register, train
+from enjoy_runs import ACTIONS, EXPORT, MAKE, Toy, cases, export, refusal, register, toy_run, train
 from scratch_folder import edit
 
-pytestmark = pytest.mark.usefixtures("own_import_path")
+pytestmark = pytest.mark.usefixtures("own_import_path", "quick_exports")
 
-FORWARD = "return self.actor(obs).argmax(-1) + self.first_action"
-ACT = "return on_arrays(self)(obs), state"
-WRAPPERS = "return FlatObservations(env)"
+FORWARD = "return self.policy(obs).mode + self.first_action"
+ACT = f"return {ACTIONS}, state"
+WRAPPERS = "return gym.wrappers.TransformObservation(gym.wrappers.FlattenObservation(env), np.float32, vectors)"
 
 
 def exported(*flags):
@@ -56,7 +56,7 @@ def test_cartpole_in_one_small_file_with_any_batch_size(capsys):
         np.testing.assert_array_equal(policy({"obs": obs[:size]}), expected[:size], strict=True)
 
 
-@pytest.mark.parametrize("script", ["ppo_continuous_action", "sac_continuous_action"])
+@pytest.mark.parametrize("script", cases(["ppo_continuous_action", "sac_continuous_action"], ["ppo_continuous_action"]))
 def test_normalisation_and_rescaling_are_inside(script):
     observation_space = spaces.Box(995, 1005, (2, 3), np.float64)
     action_space = spaces.Box(np.array([-0.1, 10]), np.array([0.1, 20]), dtype=np.float64)
@@ -132,14 +132,14 @@ def test_an_edited_agent_that_takes_a_dict_gets_one():
     ],
 )
 def test_wrappers_that_the_graph_cannot_hold_are_never_left_out_silently(wrappers, complaint, capsys):
-    train(toy(), edits={WRAPPERS: f"return FlatObservations({wrappers})"})
+    train(toy(), edits={"        vectors = ": f"        env = {wrappers}\n        vectors = "})
     line = refusal(capsys, *EXPORT, "--trust")
     assert complaint in line
     assert "--after-wrappers" in line
 
 
 def test_a_script_that_builds_its_own_environment_exports_after_wrappers(capsys):
-    train("CartPole-v1", edits={"load_env(args)": "TidySteps(gym.registry[args.env_id].make())"})
+    train("CartPole-v1", edits={MAKE: "gym.registry[args.env_id].make()"})
     assert "nothing counts as raw" in refusal(capsys, *EXPORT, "--trust")
     space = spaces.Box(-1, 1, (4,))
     observations = samples(space)
@@ -162,20 +162,20 @@ def test_observations_that_cannot_be_inputs(space, complaint, capsys):
 @pytest.mark.parametrize(
     ("edits", "complaint"),
     [
-        ({ACT: "return (on_arrays(self)(obs) + 1) % 3, state"}, "where the agent plays"),
+        ({ACT: f"return ({ACTIONS} + 1) % 3, state"}, "where the agent plays"),
         ({FORWARD: "return self.actor(obs / obs.abs().sum(0)).argmax(-1)"}, "where the agent plays"),  # mixes rows
         ({FORWARD: "return torch.tensor(self.actor(obs).numpy().argmax(-1) if obs.sum() < 9 else 0)"}, "cannot export"),
-        ({ACT: "return on_arrays(self)(obs), 0"}, "recurrent"),
+        ({ACT: f"return {ACTIONS}, 0"}, "recurrent"),
     ],
 )
 def test_a_failed_export_leaves_the_earlier_file(edits, complaint, capsys):
-    train(toy(), edits=edits)
+    edit(toy_run() / "script.py", edits)
     Path("policy.onnx").write_text("an earlier export")
     assert complaint in refusal(capsys, *EXPORT, "--trust")
 
 
 def test_a_small_error_in_continuous_actions_fails_the_check(capsys):
-    edits = {ACT: "return on_arrays(self)(obs) + 0.001, state"}
+    edits = {ACT: f"return {ACTIONS} + 0.001, state"}
     train("Pendulum-v1", script="ppo_continuous_action", edits=edits)
     assert "where the agent plays" in refusal(capsys, *EXPORT, "--trust")
 
@@ -192,7 +192,7 @@ def test_a_tie_that_rounding_decides_is_no_failure(capsys):
 
 
 def test_bad_outputs_and_a_missing_extra(capsys, monkeypatch):
-    train(toy())
+    toy_run()
     Path("folder.onnx").mkdir()
     assert "must end in .onnx" in refusal(capsys, "export", "run", "--output", "run/model.pt")
     assert "is a folder" in refusal(capsys, "export", "run", "--output", "folder.onnx")

@@ -10,17 +10,12 @@ import torch
 from gymnasium import spaces
 
 from cleanrl.tools.agents import load_run
-from enjoy_runs import EXPORT, Toy, export, manual_example, refusal, register, train
+from enjoy_runs import EXPORT, Toy, beneath_episodes, export, manual_example, refusal, register, train
 
-pytestmark = pytest.mark.usefixtures("own_import_path")
+pytestmark = pytest.mark.usefixtures("own_import_path", "quick_exports")
 
-WRAPPERS = "WithActionMask(FlatActions(load_env(args)))"
+WRAPPERS = "FlatActions(env))"
 VECTOR = spaces.Box(-1, 1, (3,))
-
-
-@pytest.fixture(autouse=True)
-def short_check(monkeypatch):
-    monkeypatch.setattr("cleanrl.tools.export.command.CHECKED_STEPS", 40)  # four of the toy's episodes
 
 
 class Seeded(Toy):
@@ -88,7 +83,7 @@ def play_both(policy):
     """For one episode: the file's outputs on the raw observations, and what the agent's actions reached the toy as."""
     loaded, rows, actions = load_run("run"), [], []
     with closing(gym.make("Toy-v0", disable_env_checker=True)) as env, closing(loaded.make_envs()) as envs:
-        wrapped = envs.envs[0].env  # beneath the wrapper that would hash the seed
+        wrapped = beneath_episodes(envs)
         (obs, _), (seen, _) = env.reset(seed=5), wrapped.reset(seed=5)
         for _ in range(10):
             rows.append(named(obs, "obs"))
@@ -201,16 +196,16 @@ def test_after_wrappers_both_sides_are_the_agents_own_vectors():
     [
         (
             Seeded,
-            {"load_env(args)))": "gym.wrappers.TransformAction(load_env(args), lambda a: [2, 1] - a, None)))"},
+            {WRAPPERS: "FlatActions(gym.wrappers.TransformAction(env, lambda a: [2, 1] - a, None)))"},
             "change the agent's actions",
         ),
         (
             MaskFromMethod,
-            {WRAPPERS: "WithActionMask(FlatActions(gym.wrappers.NormalizeObservation(load_env(args))))"},
+            {WRAPPERS: "FlatActions(gym.wrappers.NormalizeObservation(env)))"},
             "do more to observations",
         ),
         (Seeded, {"return self.all_legal\n": "return np.arange(5) > 0\n"}, "do more to observations"),
-        (MaskFromMethod, {"        return mask\n": "        return mask | (np.arange(5) == 0)\n"}, "do more to"),
+        (MaskFromMethod, {"return mask == 1\n": "return (mask == 1) | (np.arange(5) == 0)\n"}, "do more to"),
         (
             Seeded,
             {"    def action(self,": "    def action_masks(self):\n        return np.ones(5)\n\n    def action(self,"},

@@ -1,5 +1,6 @@
 """`cleanrl export` on the pixel and multi-agent scripts, on their real emulators."""
 
+import shutil
 from contextlib import closing
 
 import gymnasium as gym
@@ -8,13 +9,29 @@ import pytest
 import torch
 
 from cleanrl.tools import cli
-from cleanrl.tools.agents import load_run
+from cleanrl.tools.agents import LoadedRun, load_run
+from cleanrl.tools.export.duties import duties, layers_of
 from cleanrl.tools.export.play import steps_that_fit
-from enjoy_runs import GAME_SCRIPTS, Toy, cases, export, manual_example, register, train, train_briefly
+from cleanrl.tools.scripts import load_script
+from enjoy_runs import (
+    GAME_SCRIPTS,
+    MAKE,
+    SCRIPTS,
+    Toy,
+    bundled,
+    cases,
+    export,
+    manual_example,
+    register,
+    train,
+    train_briefly,
+)
+from released import released_script
+from scratch_folder import edit
 
 
 @pytest.fixture(autouse=True)
-def short_check(monkeypatch):
+def shorter_check(quick_exports, monkeypatch):
     monkeypatch.setattr("cleanrl.tools.export.command.CHECKED_STEPS", 12)
 
 
@@ -38,7 +55,7 @@ def duty_of(script):
     )
 
 
-@pytest.mark.parametrize("script", cases(GAME_SCRIPTS, quick=["pqn_atari_envpool_lstm", "mappo_pettingzoo"]))
+@pytest.mark.parametrize("script", cases(GAME_SCRIPTS, quick=["mappo_pettingzoo"]))
 def test_the_file_acts_as_the_agent_on_what_make_envs_shows(script, capsys):
     unsettle(train_briefly(script))
     policy, loaded = export(), load_run("run")
@@ -71,18 +88,60 @@ def test_the_manuals_program_plays_atari(monkeypatch, capsys):
     monkeypatch.setattr(gym, "make", lambda *words, **keywords: make(*words, **keywords, max_episode_steps=100))
     exec(manual_example("cv2"), names)
     brightest = np.maximum(*names["screens"][-2:])
-    np.testing.assert_array_equal(names["frames"][-1], loaded.script.grey_frame(brightest, (84, 84)))
+    with closing(loaded.make_envs()) as envs:
+        grey, shrink = [layer for layer in layers_of(envs) if isinstance(layer, gym.wrappers.TransformObservation)]
+    np.testing.assert_array_equal(names["frames"][-1], shrink.func(grey.func(brightest)))
 
 
-@pytest.mark.slow
-def test_a_wrapper_added_to_a_pixel_script_is_named(capsys):
-    env_id = register("Toy", lambda: Toy(gym.spaces.Box(0, 255, (36, 36, 3), np.uint8)))
-    stack = "FrameStack(env, args.frame_stack)"
-    train(env_id, script="ppo_atari", edits={stack: f"gym.wrappers.TransformObservation({stack}, np.invert, None)"})
-    export("--trust")
-    output = capsys.readouterr().out
-    assert "36 high and 36 wide" in output and "Do what TransformObservation does" in output
-    assert "Hold each action" not in output
+def duties_of(script, **flags):
+    return duties(LoadedRun(script, script.Args(**flags), agent=None, weights=None))
+
+
+def own_images():
+    return "enjoy_runs:" + register("Toy", lambda: Toy(gym.spaces.Box(0, 255, (40, 90, 3), np.uint8)))
+
+
+@pytest.mark.parametrize(
+    ("script", "is_own_task", "duty"),
+    [
+        ("ppo_atari", False, "Start each life with the actions 1 (FIRE) and 2"),
+        ("ppo_atari", True, "40 high and 84 wide"),
+        ("ppo_atari_envpool", False, "observations of envpool.make_gymnasium('Breakout-v5'"),
+        ("ppo_procgen", True, "channels first"),
+        ("ppo_pettingzoo_ma_atari", False, "put 2 planes"),
+        ("mappo_pettingzoo", False, "agent_0, agent_1, agent_2"),
+    ],
+)
+def test_the_duties_are_known_and_the_same_as_for_a_run_of_format_1(script, is_own_task, duty):
+    flags = {"env_id": own_images()} if is_own_task else {}
+    sentences = duties_of(bundled(script), **flags)
+    assert sentences == duties_of(released_script(script), **flags)
+    assert duty in " ".join(sentences)
+    assert "Do what" not in " ".join(sentences)
+
+
+@pytest.mark.parametrize(
+    ("script", "wrapper"),
+    [
+        ("ppo_atari", "TransformObservation(env, np.invert, None)"),
+        ("ppo_atari", "TransformObservation(env, partial(import_module('cv2').cvtColor, code=4), None)"),  # to BGR
+        ("ppo_procgen", "TransformObservation(env, lambda image: 255 - image, None)"),
+        ("ppo_procgen", "TransformAction(env, abs, None)"),
+    ],
+)
+def test_a_wrapper_added_to_a_pixel_script_is_named(script, wrapper, own_import_path):
+    path = shutil.copy(SCRIPTS[script], "edited.py")
+    edit(path, {f"    env = {MAKE}\n": f"    env = {MAKE}\n    env = gym.wrappers.{wrapper}\n"})
+    added = f"Do what {wrapper.partition('(')[0]} does in the script's make_envs."
+    flags = {"env_id": own_images()}
+    assert duties_of(load_script(path), **flags) == [added, *duties_of(bundled(script), **flags)]
+
+
+def test_flattening_to_float32_is_put_in_words():
+    assert duties_of(bundled("ppo")) == [
+        "Flatten each observation with gymnasium.spaces.flatten.",
+        "Convert each observation to float32.",
+    ]
 
 
 @pytest.mark.slow

@@ -6,10 +6,10 @@ import torch
 from gymnasium import spaces
 
 from cleanrl.tools.agents import load_run
-from enjoy_runs import EXPORT, Toy, export, manual_example, refusal, register, train
+from enjoy_runs import ACTIONS, EXPORT, Toy, export, manual_example, refusal, register, train
 from scratch_folder import edit
 
-pytestmark = pytest.mark.usefixtures("own_import_path")
+pytestmark = pytest.mark.usefixtures("own_import_path", "quick_exports")
 
 FIRST_STATE = "inputs.new_zeros(len(obs), self.state_size) if state is None else state"
 ACT_RETURNS = "return actions.cpu().numpy(), next_state"
@@ -43,8 +43,8 @@ def test_an_edited_agent_with_continuous_actions_and_a_state_of_another_shape():
     run = train(register("Toy", lambda: Toy(action_space=spaces.Box(-1, 1, (2,)))), script="ppo_continuous_action")
     edits = {
         "def forward(self, obs: Tensor) -> Tensor:": "def forward(self, obs, state):",
-        "return self.rescale(self.actor(obs))": "return self.actor(obs) + state[:, 0] / 20, state + 1",
-        "return on_arrays(self)(obs), state": (
+        "self.rescale(self.policy(self.normalizer(obs)).mean)": "self.actor(obs) + state[:, 0] / 20, state + 1",
+        f"return {ACTIONS}, state": (
             "actions, state = self(torch.tensor(obs), torch.zeros(len(obs), 3, 2) if state is None else state)\n"
             "        assert state.max() <= 10, 'the state has outlived its episode'\n"
             "        return actions.detach().numpy(), state"
@@ -66,10 +66,8 @@ def test_an_edited_agent_with_continuous_actions_and_a_state_of_another_shape():
         # Each step is within the tolerance, so only a check that carries the file's own state can see this one.
         (
             {
-                "return self.actor(memory).argmax(-1) + self.first_action, state": (
-                    "return self.actor(memory).argmax(-1), given + 1"
-                ),
-                "memory, state = self.remember(obs, state)": "given, (memory, _) = state, self.remember(obs, state)",
+                "+ self.first_action, state": ", given + 1",
+                "memory, state = self.remember(self.norm": "given, (memory, _) = state, self.remember(self.norm",
                 ACT_RETURNS: "return actions.numpy(), next_state + 0.003",
             },
             "next_state departs from the agent's at step 3",

@@ -7,32 +7,17 @@ import numpy as np
 import pytest
 
 from cleanrl.tools.agents import load_run
-from enjoy_runs import GAME_SCRIPTS, SCRIPTS, bundled, cases, export, train
-
-# Another test exports the same kinds of layer. A new script is not listed, so it is tested by default.
-NOTHING_NEW = {
-    "a2c",
-    "a2c_continuous_action",
-    "ddpg_continuous_action",
-    "dqn",
-    "ppo",
-    "ppo_continuous_action",
-    "ppo_continuous_action_sde",
-    "ppo_lstm",
-    "rpo_continuous_action",
-    "sac_continuous_action",
-    "td3_continuous_action",
-    "tqc_continuous_action",
-}
+from enjoy_runs import GAME_SCRIPTS, SCRIPTS, beneath_episodes, bundled, cases, export, train
 
 
-@pytest.mark.parametrize("script", cases(sorted(SCRIPTS.keys() - GAME_SCRIPTS), quick=SCRIPTS.keys() - NOTHING_NEW))
+@pytest.mark.usefixtures("quick_exports")
+@pytest.mark.parametrize("script", cases(sorted(SCRIPTS.keys() - GAME_SCRIPTS), quick=["sac_her"]))
 def test_the_file_plays_an_episode_as_the_agent_does(script):
     env_id = bundled(script).Args.env_id
     train(env_id, "--env-kwargs", '{"max_episode_steps": 20}', script=script)
     policy, loaded = export(), load_run("run")
     with closing(gym.make(env_id, max_episode_steps=20)) as env, closing(loaded.make_envs()) as envs:
-        wrapped = envs.envs[0].env  # beneath the wrapper that would hash the seed
+        wrapped = beneath_episodes(envs)
         (obs, info), (seen, _) = env.reset(seed=5), wrapped.reset(seed=5)
         first_state = loaded.agent.act(seen[None], None)[1]
         carried = {} if first_state is None else {"state": np.zeros(first_state.shape, np.float32)}

@@ -13,9 +13,12 @@ import gymnasium
 import pytest
 import torch
 
+import onefile_runner
 from cleanrl.tools import launch, machine
 from cleanrl.tools.cli import main
+from cleanrl.tools.scripts import bundled_scripts
 from cleanrl.tools.sweep import state
+from cleanrl.tools.sweep.variant import Run
 from sweep_helpers import (
     AWKWARD,
     REPOSITORY,
@@ -32,6 +35,7 @@ from sweep_helpers import (
     snapshot,
     starts,
     sweep,
+    sweep_of_an_uninstalled_clone,
     sweep_words,
     wait_for,
 )
@@ -105,6 +109,15 @@ def test_a_script_can_import_its_neighbours():
     Path("mine/s.py").write_text("import neighbour\n" + Path("s.py").read_text())
     assert sweep("", "--command", "python mine/s.py") == 0
     assert sum("the neighbour" in (folder / "output.log").read_text() for folder in folders()) == 1
+
+
+def test_a_script_finds_the_runner_of_a_clone_that_is_not_installed():
+    assert main(sweep_of_an_uninstalled_clone()) == 0
+
+
+def test_an_installed_runner_does_not_move_site_packages_forward(monkeypatch):
+    monkeypatch.setattr(onefile_runner, "__file__", "/venv/site-packages/onefile_runner/__init__.py")
+    assert Run("name", ["python"], "s.py", None, [], import_path="/mine").python_path("/more") == "/mine:/more"
 
 
 # ---- Failures --------------------------------------------------------------------------------------------------------
@@ -392,7 +405,7 @@ def test_bad_input(capsys, flags, further, complaint):
 @pytest.mark.parametrize(
     ("name", "text", "complaint"),
     [
-        ("meta.json", '{"format": 2}', "upgrade OneFile RL"),
+        ("meta.json", '{"format": 99}', "upgrade OneFile RL"),
         ("meta.json", "{}", "not a run folder"),
         ("result.json", "{", "cannot read"),
         ("script.py", "print('foreign')", "is not the text of s.py"),
@@ -419,7 +432,12 @@ def ids_for(script):
     return gymnasium.registry
 
 
-@pytest.mark.parametrize("script", sorted((REPOSITORY / "cleanrl").glob("[!_]*.py")), ids=lambda path: path.stem)
+def benchmark_of(script):
+    marks = [] if script.stem in ["ppo", "sac_her", "ppo_procgen", "mappo_pettingzoo"] else [pytest.mark.slow]
+    return pytest.param(script, id=script.stem, marks=marks)
+
+
+@pytest.mark.parametrize("script", list(map(benchmark_of, bundled_scripts())))
 def test_each_script_has_a_benchmark_that_passes_flags_on(monkeypatch, script):
     put_on_path(monkeypatch, "cleanrl", f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m cleanrl.tools "$@"')
     further = ["--dry-run", "--backend", "slurm", "--track", "--output-dir", Path("out").resolve(), "--", "--bf16"]

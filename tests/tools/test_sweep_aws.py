@@ -37,6 +37,7 @@ from sweep_helpers import (
     snapshot,
     starts,
     sweep,
+    sweep_of_an_uninstalled_clone,
     sweep_words,
 )
 
@@ -227,6 +228,11 @@ def test_an_edited_script_and_included_files_reach_the_jobs(cloud):
     assert cloud.run_all() == [0]
     status()
     assert "my own task" in (folders()[0] / "output.log").read_text()
+
+
+def test_a_job_finds_the_runner_of_a_clone(cloud):
+    assert main(sweep_of_an_uninstalled_clone(*AWS, "--detach")) == 0
+    assert cloud.run_all() == [0]
 
 
 def test_two_thousand_runs_are_one_small_request(cloud, capsys):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from cleanrl.tools.cli import main
 from sweep_helpers import (
     AWKWARD,
     REPOSITORY,
@@ -27,6 +28,7 @@ from sweep_helpers import (
     snapshot,
     starts,
     sweep,
+    sweep_of_an_uninstalled_clone,
     sweep_words,
     wait_for,
 )
@@ -87,6 +89,10 @@ def test_a_second_ctrl_c_removes_a_container_that_does_not_stop():
         wait_for(lambda: press_ctrl_c(process) or process.poll() is not None)
     wait_for(lambda: not is_alive(starts(folder)[0]["pid"]))
     assert len(calls("rm")) == 1
+
+
+def test_a_container_finds_the_runner_of_a_clone():
+    assert main(sweep_of_an_uninstalled_clone(*DOCKER)) == 0
 
 
 def test_missing_image(capsys):

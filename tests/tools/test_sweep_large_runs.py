@@ -1,8 +1,11 @@
 """`cleanrl sweep` with runs that need more than a core: several ranks under torchrun, or gigabytes of frames."""
 
+import os
 import shlex
+import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -104,6 +107,17 @@ def test_a_run_under_torchrun_stops_and_resumes():
 def test_a_failure_under_torchrun_has_the_scripts_status_and_last_line():
     assert main(words_for("torchrun s.py --no-such-flag")) == 1
     assert state.failure_of(folders()[0]) == "exit status 2: error: unrecognized arguments: --no-such-flag"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["python -S", "python -S -m torch.distributed.run --no-python python -S"])
+def test_a_copy_of_a_real_script_is_swept_from_a_clone_that_is_not_installed(launcher):
+    """Without its `site`, Python reads no .pth file, and so does not know of this project."""
+    script = shutil.copy(REPOSITORY / "cleanrl/ppo.py", Path.cwd())
+    command = f"{launcher} {script} --total-timesteps 512 --eval-episodes 1 --no-compile"
+    words = [sys.executable, "-S", "-m", "cleanrl.tools", *words_for(command, f"--output-dir={Path.cwd() / 'out'}")]
+    subprocess.run(words, cwd=REPOSITORY, env=os.environ | {"PYTHONPATH": sysconfig.get_path("purelib")}, check=True)
+    assert read(folders()[0], "meta.json")["format"] == 2
 
 
 def test_killing_a_run_kills_the_ranks_in_sessions_of_their_own():

@@ -28,6 +28,7 @@ from sweep_helpers import (
     read,
     starts,
     sweep,
+    sweep_of_an_uninstalled_clone,
     sweep_words,
     wait_for,
 )
@@ -129,6 +130,11 @@ def test_arrays_run_report_failures_and_keep_text_as_text(on_slurm, capsys):
     assert not list(Path().rglob("pwned"))
 
 
+@pytest.mark.slow
+def test_a_job_finds_the_runner_of_a_clone(on_slurm):
+    assert main(sweep_of_an_uninstalled_clone(*on_slurm)) == 0
+
+
 def test_resource_flags_reach_slurm_and_typing_again_submits_nothing_twice(on_slurm, capsys):
     flags = [*on_slurm, "--detach", "--slurm-partition", "closed", "--slurm-minutes", "90", "--memory-gb", "2"]
     flags += ["--workers", "1", "--slurm-option", f"comment={AWKWARD}"]
@@ -148,12 +154,16 @@ def test_resource_flags_reach_slurm_and_typing_again_submits_nothing_twice(on_sl
     assert queue() == []
 
 
-def test_a_job_near_its_time_limit_saves_requeues_and_resumes(on_slurm):
+@pytest.mark.parametrize("warner", ["scancel", pytest.param("the clock", marks=pytest.mark.slow)])
+def test_a_job_near_its_time_limit_saves_requeues_and_resumes(on_slurm, warner):
     Path("hold").touch()
     assert sweep("--hold-while hold", *on_slurm, "--detach", seeds=2) == 0
     wait_for(lambda: len(held()) == 2)
     job = max(queue())  # the array's last task, whose plain id would requeue its neighbour too
-    slurm("scontrol", "update", f"JobId={job}", "TimeLimit=2")  # Slurm's next look at the clock sends the warning
+    if warner == "the clock":  # Slurm's next look at it, within 30 s, sends the warning
+        slurm("scontrol", "update", f"JobId={job}", "TimeLimit=2")
+    else:
+        slurm("scancel", "--signal=INT", job)
     wait_for(lambda: len(held()) == 1)
     assert read(folders()[1], "checkpoint.pt") == {"step": 5}
     Path("s.py").write_text("raise SystemExit('an edit reached a queued job')")
@@ -165,7 +175,9 @@ def test_a_job_near_its_time_limit_saves_requeues_and_resumes(on_slurm):
     assert re.search(r"Restarts=1\b", slurm("scontrol", "show", "job", job))
 
 
-@pytest.mark.parametrize("partition", ["main", "gentle"])  # without and with a grace time
+@pytest.mark.parametrize(
+    "partition", [pytest.param("main", marks=pytest.mark.slow), "gentle"]
+)  # the last has a grace time
 def test_a_preempted_job_saves_requeues_and_resumes(on_slurm, partition):
     Path("hold").touch()
     assert sweep("--hold-while hold", *on_slurm, "--detach", "--slurm-partition", partition) == 0

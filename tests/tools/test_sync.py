@@ -10,7 +10,8 @@ from catalog import BY_NAME, SCRIPTS, Script, contents, every_script
 from cleanrl.tools.cli import main
 from cleanrl.tools.scripts import load_script
 from cleanrl.tools.sync import read_script, shared_definitions
-from scratch_folder import edit
+from released import released_path
+from scratch_folder import edit, refusal_of
 
 COPIED = [BY_NAME[name] for name in ["ppo", "ppo_continuous_action", "dqn", "sac_continuous_action"]]
 
@@ -18,8 +19,8 @@ COPIED = [BY_NAME[name] for name in ["ppo", "ppo_continuous_action", "dqn", "sac
 def test_no_script_has_drifted():
     texts = {}
     for script in SCRIPTS:
-        algorithm, bookkeeping = read_script(script.path)
-        for name, text in (shared_definitions(algorithm) | {"the bookkeeping": bookkeeping}).items():
+        algorithm, common = read_script(script.path)
+        for name, text in (shared_definitions(algorithm) | {"the common part": common}).items():
             texts.setdefault(name, {}).setdefault(text, []).append(script.name)
     assert {"gae", "ReplayBuffer"} < set(texts)
     assert not {name: list(users.values()) for name, users in texts.items() if len(users) > 1}
@@ -27,11 +28,14 @@ def test_no_script_has_drifted():
 
 @every_script
 def test_a_script_imports_nothing_of_ours_or_of_sb3(script):
+    """But for the runner, which it looks up by name and can do without."""
     nodes = list(ast.walk(ast.parse(script.path.read_text())))
     modules = [node.module or "." for node in nodes if isinstance(node, ast.ImportFrom)]
     modules += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     assert "torch" in modules
-    assert not [module for module in modules if module.startswith(("cleanrl", "stable_baselines3", "."))]
+    assert not [
+        module for module in modules if module.startswith(("cleanrl", "onefile_runner", "stable_baselines3", "."))
+    ]
 
 
 @pytest.fixture
@@ -42,24 +46,26 @@ def copies():
 
 def test_changes_reach_the_scripts_that_share_them(copies, capsys):
     edit("ppo.py", {"Generalised advantage": "Generalized advantage"})
-    edit("ppo.py", {"Finished at step": "Done at step"})
+    edit("ppo.py", {"See the curves": "See the plots"})
     edit("ppo.py", {"Algorithm 1 of the paper": "My own loop"})
     before = contents(".")
     assert main(["sync", "--check", "ppo.py"]) == 1
-    assert "ppo_continuous_action.py: differs in the bookkeeping, gae" in capsys.readouterr().out
+    assert "ppo_continuous_action.py: differs in the common part, gae" in capsys.readouterr().out
     assert contents(".") == before
 
     assert main(["sync", "ppo.py"]) == 0
     for script in COPIED:
         expected = (
-            script.path.read_text().replace("Generalised adv", "Generalized adv").replace("Finished at", "Done at")
+            script.path.read_text()
+            .replace("Generalised adv", "Generalized adv")
+            .replace("See the curves", "See the plots")
         )
         assert script.name == "ppo" or Path(script.path.name).read_text() == expected
 
 
 def test_decorators_imports_and_helpers_come_along(copies):
     helper = "def blend(a, b, tau):\n    a.copy_(mul(a, 1 - tau) + mul(b, tau))\n\n\n"
-    edit("dqn.py", {"import math\n": "import math\nfrom operator import mul\n"})
+    edit("dqn.py", {"import json\n": "import json\nfrom operator import mul\n"})
     edit("dqn.py", {"@torch.no_grad()\ndef move_towards": f"{helper}@torch.inference_mode()\ndef move_towards"})
     edit("dqn.py", {"target_weight.lerp_(weight, tau)": "blend(target_weight, weight, tau)"})
     assert main(["sync", "dqn.py"]) == 0
@@ -79,15 +85,24 @@ def test_a_new_constant_comes_along_and_one_that_a_script_has_stays(copies):
 
 def test_a_local_variable_does_not_fetch_the_function_of_its_name(copies):
     edit("ppo.py", {"def train(": "def obs():\n    pass\n\n\ndef train("})
-    edit("ppo.py", {"Finished at step": "Done at step"})
+    edit("ppo.py", {"See the curves": "See the plots"})
     assert main(["sync", "ppo.py"]) == 0
-    assert Path("dqn.py").read_text() == BY_NAME["dqn"].path.read_text().replace("Finished at step", "Done at step")
+    assert Path("dqn.py").read_text() == BY_NAME["dqn"].path.read_text().replace("See the curves", "See the plots")
+
+
+def test_a_copy_of_format_1_is_left_alone_and_changes_no_other(copies, capsys):
+    old = Path(shutil.copy(released_path("ppo"), "my_old_ppo.py"))
+    edit("ppo.py", {"Generalised advantage": "Generalized advantage", "See the curves": "See the plots"})
+    assert main(["sync", "ppo.py"]) == 0
+    assert old.name not in capsys.readouterr().out
+    assert old.read_bytes() == released_path("ppo").read_bytes()
+    assert "name a script of this release" in refusal_of(main, ["sync", old.name], capsys)
 
 
 @pytest.mark.parametrize("name", ["absent.py", "plain.py", "ppo.py"])
 def test_bad_input_changes_nothing(copies, name, capsys):
     Path("plain.py").write_text("x = 1\n")
-    edit("ppo.py", {"Finished at step": "Done at step"})
+    edit("ppo.py", {"See the curves": "See the plots"})
     edit("sac_continuous_action.py", {"def train(": "def train(("})
     before = contents(".")
     assert main(["sync", name]) == 2

@@ -16,6 +16,9 @@ from optuna.trial import TrialState
 
 from cleanrl.tools import machine
 from cleanrl.tools.cli import main
+from cleanrl.tools.tune.baseline import flags_of
+from cleanrl.tools.tune.search import evaluations
+from cleanrl.tools.tune.space import space_for_script
 from scratch_folder import edit, refusal_of
 from sweep_helpers import copy_stand_in, wait_for
 
@@ -265,6 +268,16 @@ def test_bad_input(capsys, words, flags, expected):
 # ---- A real script ---------------------------------------------------------------------------------------------------
 
 
+def test_a_run_of_ppo_shows_its_space_and_its_stages():
+    from cleanrl import ppo
+
+    flags = "--total-timesteps 320 --num-steps 16 --eval-frequency 64 --eval-episodes 1 --no-compile --run-dir run"
+    assert ppo.main(flags.split()) == 0
+    assert {"learning-rate", "num-steps", "clip-coef"} < space_for_script({}, flags_of(Path("run")), fixed=[]).keys()
+    assert list(evaluations(Path("run"))) == [1, 2, 3, 4]
+
+
+@pytest.mark.slow
 def test_the_config_of_a_study_of_ppo_repeats_the_winners_run():
     import torch
 

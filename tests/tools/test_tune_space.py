@@ -10,10 +10,17 @@ import pytest
 from cleanrl.tools.errors import BadInput
 from cleanrl.tools.scripts import bundled_scripts
 from cleanrl.tools.tune.space import Dimension, default_space, read_space
+from onefile_runner.flags import read_command_line
+from onefile_runner.script import Script
+from onefile_runner.settings import settle
 
 
 def from_words(*params):
     return read_space(None, [param.split() for param in params])
+
+
+def settled(script, word):
+    return settle(Script(vars(script)), read_command_line(script.Args, [word])).args
 
 
 def test_a_file_and_the_command_line_give_the_same_space():
@@ -72,7 +79,7 @@ def test_each_script_has_a_default_space_whose_values_it_accepts(path):
     assert len(space) >= 4 and space.keys() & {"learning-rate", "policy-lr"}
     for name, dimension in space.items():
         for value in dimension.values:
-            assert getattr(script.resolve_args([f"--{name}={value}"])[0], name.replace("-", "_")) == value
+            assert getattr(settled(script, f"--{name}={value}"), name.replace("-", "_")) == value
     assert default_space(flags, fixed=["gamma"]).keys() == space.keys() - {"gamma"}
 
 

@@ -21,7 +21,7 @@ REWARD = Property(
     "learns from reward",
     "Check the sign of each loss, that the optimizer holds the right weights and steps, and that each reward is stored "
     "with the action that earned it.",
-    r"\.minimize\(|\.step\(\)|\.backward\(|^def \w*policy_loss|^def soft_value|\bAdam\w*\(|\bRMSprop\(",
+    r"\.minimize\(|\.step\(\)|\.backward\(|^def \w*policy_loss|policy_loss = -|^def soft_value|\bAdam\w*\(|\bRMSprop\(",
 )
 OBSERVATION = Property(
     "uses its observation",
@@ -32,7 +32,7 @@ OBSERVATION = Property(
 DELAY = Property(
     "credits delayed reward",
     "Check that later rewards and next values reach the target, and that the target network, if any, is updated.",
-    r"^def (gae|lambda_returns|td_target)\b|move_towards\(|next_values = ",
+    r"^def (gae|lambda_returns|td_target)\b|move_towards\(|next_values = |= (gae|lambda_returns)\(",
 )
 TIME_LIMIT = Property(
     "bootstraps at a time limit",
@@ -43,7 +43,7 @@ TIME_LIMIT = Property(
 TERMINATION = Property(
     "does not bootstrap at termination",
     "Check that `terminated` is stored, and that it zeroes the next value even when `truncated` is also true.",
-    r"gamma \* next_values|~batch\.terminated|\.append\(\(|buffer\.add\(",
+    r"gamma \* next_values|discounts\b|~batch\.terminated|\.append\(\(|buffer\.add\(",
 )
 SEPARATION = Property(
     "keeps episodes apart",
@@ -59,7 +59,7 @@ RESUME = Property(
     "resumes exactly",
     "Whatever carries over between iterations (networks, optimizers, schedules, buffers, counters) must be named in "
     "run.start, or be computed from run.global_step.",
-    r"run\.start\(",
+    r"\b(run|team)\.start\(|^\s+pieces = ",
 )
 PROPERTIES = [REWARD, OBSERVATION, DELAY, TIME_LIMIT, TERMINATION, SEPARATION, SEED, RESUME]
 

@@ -4,10 +4,11 @@ import dataclasses
 import importlib.util
 import itertools
 import json
-import multiprocessing
+import multiprocessing.connection
 import os
 import runpy
 import sys
+import threading
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -157,6 +158,8 @@ class Trials:
         self.context: Any = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
         self.context.set_forkserver_preload([f"{__package__}.preload"])
         self.processes: list[Any] = []
+        # Starting a process collects the others' exit statuses. Of two threads that read one at once, one gets 255.
+        self.collecting = threading.Lock()
 
     def steps(self, work: float) -> int:
         """A budget. Scripts with replay update at every step, and so need fewer steps than those with rollouts."""
@@ -178,9 +181,12 @@ class Trials:
         stop_after = round(share * self.steps(work) / num_envs)
         variables = {tasks.STOP_AFTER: str(stop_after)} if stop_early else {}
         process = self.context.Process(target=run_as_main, args=(command, log, variables))
-        process.start()
-        self.processes.append(process)
-        process.join()
+        with self.collecting:
+            process.start()
+            self.processes.append(process)
+        multiprocessing.connection.wait([process.sentinel])
+        with self.collecting:
+            process.join()
         last_lines = log.read_text(errors="replace").splitlines()[-15:]
         if process.exitcode == 2 and last_lines:
             raise BadInput(f"the script refused its flags: {last_lines[-1].removeprefix('error: ')}")

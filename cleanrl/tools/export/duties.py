@@ -4,14 +4,22 @@ A graph answers one observation. It cannot repeat an action, remember frames or 
 """
 
 import contextlib
+import sys
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 
 from cleanrl.tools.agents import LoadedRun
 
-UNCHANGED_BY = ["Replayable", "TimeLimit"]  # the bookkeeping's wrappers, which leave observations and actions alone
+# These leave observations and actions alone. Scripts of format 1 have Replayable, where today's have the next two.
+UNCHANGED_BY = [
+    *("Replayable", "Recorder", "Episodes", "TidySteps"),
+    *("RecordEpisodeStatistics", "ClipReward", "TimeLimit", "OrderEnforcing", "PassiveEnvChecker"),
+]
+GREYING = "Make each screen grey (cv2.COLOR_RGB2GRAY)."
 
 
 def prepares_observations(loaded: LoadedRun) -> bool:
@@ -26,18 +34,52 @@ def layers_of(envs: Any) -> list[Any]:
         layers.append(envs)
         envs = envs.env
     env = envs.envs[0] if isinstance(envs, gym.vector.SyncVectorEnv) else envs
-    while type(env).__name__ != "TidySteps":  # beneath that lies what `gym.make` returned
+    while isinstance(env, gym.Wrapper) and type(env).__name__ != "TidySteps":  # beneath that lies `gym.make`'s work
         layers.append(env)
-        if not isinstance(env, gym.Wrapper):
-            break
         env = env.env
+    if not isinstance(env, gym.Wrapper) and getattr(env, "spec", None) is None:  # the script's own class
+        layers.append(env)
     return [layer for layer in reversed(layers) if type(layer).__name__ not in UNCHANGED_BY]
 
 
-def stacking(count: int, shape: tuple[int, ...]) -> Iterator[str]:
-    yield f"Make each screen grey (cv2.COLOR_RGB2GRAY), {shape[0]} high and {shape[1]} wide (cv2.INTER_AREA)."
+def shrinking(shape: tuple[int, ...]) -> str:
+    return f"Shrink each screen to {shape[0]} high and {shape[1]} wide (cv2.INTER_AREA)."
+
+
+def stacking(count: int) -> Iterator[str]:
     if count > 1:
         yield f"Stack the latest {count} screens, oldest first. An episode starts with {count} copies of its first."
+
+
+def grey_stacks(count: int, shape: tuple[int, ...]) -> Iterator[str]:
+    yield from [GREYING, shrinking(shape), *stacking(count)]
+
+
+def transform_duty(layer: Any) -> str:
+    """The scripts use Gymnasium's TransformObservation for several things, so it is known by its function."""
+    function, cv2 = layer.func, sys.modules.get("cv2")
+    if function is np.float32:
+        return "Convert each observation to float32."
+    if cv2 and isinstance(function, partial) and not function.args:
+        if (function.func, function.keywords) == (cv2.cvtColor, {"code": cv2.COLOR_RGB2GRAY}):
+            return GREYING
+        shape = layer.observation_space.shape
+        if (function.func, function.keywords) == (cv2.resize, {"dsize": shape[::-1], "interpolation": cv2.INTER_AREA}):
+            return shrinking(shape)
+    if puts_channels_first(function, layer.env.observation_space):
+        return "Put each image's channels first: (channels, height, width)."
+    return unknown(layer)
+
+
+def puts_channels_first(function: Any, space: Any) -> bool:
+    with contextlib.suppress(Exception):  # a user's own function may not take what is made up here
+        image = np.random.default_rng(0).integers(256, size=space.shape, dtype=np.uint8)
+        return np.array_equal(function(image.copy()), np.atleast_3d(image).transpose(2, 0, 1))
+    return False
+
+
+def unknown(layer: Any) -> str:
+    return f"Do what {type(layer).__name__} does in the script's make_envs."
 
 
 def pool_duties(pool: Any) -> Iterator[str]:
@@ -53,7 +95,7 @@ def players_duties(players: Any) -> Iterator[str]:
     yield f"Give each player a row of obs and of action, in this order: {', '.join(players.names)}."
     if players.frame_skip > 1:
         yield f"Hold the actions for {players.frame_skip} frames, and keep each pixel's maximum over the last two."
-    yield from stacking(players.depth, players.shape)
+    yield from grey_stacks(players.depth, players.shape)
     yield f"After a player's screens put {len(players.names)} planes: 255 in that of its own row, and 0 in the others."
 
 
@@ -70,28 +112,32 @@ def padded_agents_duties(agents: Any) -> Iterator[str]:
     yield "Give an absent agent zeros in obs.own, and ignore its action."
 
 
-def duties_for(layer: Any, loaded: LoadedRun) -> Iterator[str]:
-    """Scripts import nothing of ours, so their classes are known by name."""
+def duties_for(layer: Any) -> Iterator[str]:
+    """Each script has its own copy of its classes, so they are known by name."""
     match type(layer).__name__:
         case "SkipFrames":
             yield "Make the game with frameskip=1."
             yield "Hold each action for 4 frames, and keep each pixel's maximum over the last two."
         case "LifeByLife":
             yield "Count a lost life as the end of an episode, without resetting the game."
-            if layer.opening:
+            if layer.get_wrapper_attr("get_action_meanings")()[1] == "FIRE":
                 yield "Start each life with the actions 1 (FIRE) and 2, which the agent has never had to learn."
-        case "FrameStack":
-            yield from stacking(layer.count, layer.shape)
-        case "TransformObservation" if hasattr(loaded.script, "load_colour_task"):
-            yield "Put each image's channels first: (channels, height, width)."
+        case "FrameStack":  # of format 1
+            yield from grey_stacks(layer.count, layer.shape)
+        case "FrameStackObservation" if layer.padding_type == "reset":
+            yield from stacking(layer.stack_size)
+        case "FlattenObservation":
+            yield "Flatten each observation with gymnasium.spaces.flatten."
+        case "TransformObservation":
+            yield transform_duty(layer)
         case "Pool":
             yield from pool_duties(layer)
         case "Players":
             yield from players_duties(layer)
         case "PaddedAgents":
             yield from padded_agents_duties(layer)
-        case name:
-            yield f"Do what {name} does in the script's make_envs."
+        case _:
+            yield unknown(layer)
 
 
 def duties(loaded: LoadedRun) -> list[str]:
@@ -100,7 +146,7 @@ def duties(loaded: LoadedRun) -> list[str]:
     with contextlib.closing(loaded.make_envs()) as envs:
         for layer in layers_of(envs):
             try:
-                sentences += list(duties_for(layer, loaded))
+                sentences += list(duties_for(layer))
             except AttributeError:  # the class has been edited
-                sentences.append(f"Do what {type(layer).__name__} does in the script's make_envs.")
+                sentences.append(unknown(layer))
     return sentences
