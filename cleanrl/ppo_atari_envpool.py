@@ -338,7 +338,7 @@ def train(args: Args, run: "Run") -> None:
 
         # 4. Log the last epoch.
         explained = 1 - (advantages.var(correction=0) + 1e-8) / (batch.returns.var(correction=0) + 1e-8)
-        metrics |= {"charts/avg_episodic_return": np.mean(recent)} if recent else {}
+        metrics |= {"charts/avg_episodic_return": run.tensor(recent).mean()} if recent else {}
         run.log(metrics | {"losses/explained_variance": explained, "charts/learning_rate": schedule.get_last_lr()[0]})
         schedule.step()
 

@@ -242,11 +242,11 @@ class Moments(nn.Module):
 
     def update(self, samples: Tensor) -> None:
         """Merge in samples of shape (batch, *shape), by the formula of Chan et al. 1979."""
-        self.count += len(samples)
+        self.count.add_(len(samples))
         share, shift = len(samples) / self.count, samples.mean(0) - self.mean
-        self.mean += share * shift
+        self.mean.add_(share * shift)
         self.variance.lerp_(samples.var(0, correction=0), share)
-        self.variance += share * (1 - share) * shift.square()
+        self.variance.add_(share * (1 - share) * shift.square())
 
 
 def embedding_network(shape: tuple[int, ...], hidden_layers: int) -> nn.Module:
@@ -451,7 +451,7 @@ def train(args: Args, run: "Run") -> None:
         # 6. Log the last epoch. The variance to explain is that of the game's returns.
         explained = 1 - (extrinsic.var(correction=0) + 1e-8) / (returns[..., 0].var(correction=0) + 1e-8)
         metrics |= {"charts/episode_curiosity_reward": errors.mean()}
-        metrics |= {"charts/avg_episodic_return": np.mean(recent)} if recent else {}
+        metrics |= {"charts/avg_episodic_return": run.tensor(recent).mean()} if recent else {}
         run.log(metrics | {"losses/explained_variance": explained, "charts/learning_rate": schedule.get_last_lr()[0]})
         schedule.step()
 
