@@ -122,11 +122,11 @@ class SkipFrames(gym.Wrapper):
         return screen, info
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        frames = [self.env.step(action)]
-        while len(frames) < 4 and not any(frames[-1][2:4]):  # terminated or truncated
-            frames.append(self.env.step(action))
-        screens, rewards, terminated, truncated, infos = zip(*frames, strict=True)
-        return np.max(screens[-2:], axis=0), sum(rewards), terminated[-1], truncated[-1], infos[-1]  # objects flicker
+        screens, total, terminated, truncated = list[Any](), 0.0, False, False
+        while len(screens) < 4 and not (terminated or truncated):
+            screen, reward, terminated, truncated, info = self.env.step(action)
+            screens, total = [*screens, screen], total + float(reward)
+        return np.max(screens[-2:], axis=0), total, terminated, truncated, info  # some objects flicker
 
 
 class LifeByLife(gym.Wrapper):
@@ -159,9 +159,9 @@ def prepare_images(env: gym.Env, args: Args) -> gym.Env:
     """Stacks of grey frames, each side within 36 to 84, and rewards clipped so that one step size suits all games."""
     if runner:
         runner.require_images(env, "ppo.py, dqn.py or ppo_composite.py", other_actions="ppo_composite.py")
-    cv2, (height, width, *channels) = import_module("cv2"), env.observation_space.shape or ()
-    height, width = np.clip([height, width], 36, 84).tolist()
-    if channels == [3]:
+    cv2, shape = import_module("cv2"), env.observation_space.shape or ()
+    height, width = np.clip(shape[:2], 36, 84).tolist()
+    if shape[2:] == (3,):
         env = gym.wrappers.TransformObservation(env, partial(cv2.cvtColor, code=cv2.COLOR_RGB2GRAY), None)
     shrink = partial(cv2.resize, dsize=(width, height), interpolation=cv2.INTER_AREA)
     env = gym.wrappers.TransformObservation(env, shrink, gym.spaces.Box(0, 255, (height, width), np.uint8))
@@ -269,10 +269,10 @@ class FrameBuffer:
         """Store one step of all environments. An episode's first stack must be one frame, repeated."""
         for env, (obs, action, reward, next_obs, terminated, truncated) in enumerate(zip(*step, strict=True)):
             stack = [self.store(obs[-1])] * self.depth if self.has_ended[env] else self.latest[env, 1:].tolist()
-            self.latest[env], self.has_ended[env] = [*stack, self.store(next_obs[-1])], terminated or truncated
             slot = stack[-1] % self.capacity
-            self.numbers[slot], self.actions[slot] = self.latest[env], action
-            self.rewards[slot], self.terminated[slot] = reward, terminated
+            self.latest[env] = self.numbers[slot] = [*stack, self.store(next_obs[-1])]
+            self.actions[slot], self.rewards[slot], self.terminated[slot] = action, reward, terminated
+            self.has_ended[env] = terminated or truncated
 
     def store(self, frame: np.ndarray) -> int:
         """Put a frame in the oldest slot, and return its number."""
@@ -316,7 +316,7 @@ def epsilon_at(step: int, args: Args) -> float:
 
 
 def td_target(rewards: Tensor, next_values: Tensor, terminated: Tensor, gamma: float) -> Tensor:
-    """The reward, plus the discounted value of what follows unless the task has ended. All shapes are (batch,)."""
+    """The reward, plus the discounted value of what follows unless the task has ended: (batch, ...) each."""
     return rewards + gamma * next_values * ~terminated
 
 
@@ -456,7 +456,7 @@ def true_next_obs(obs: np.ndarray, info: dict[str, Any]) -> np.ndarray:
 
 def finished_episodes(info: dict[str, Any]) -> dict[int, tuple[float, int]]:
     """The return and the length of each episode that a step ended, by the index of its environment."""
-    final = info | info["final_info"] if "final_info" in info else {}
+    final = (info | info["final_info"]) if "final_info" in info else {}
     ended = [index for index, has_ended in enumerate(final.get("_episode", [])) if has_ended]
     return {index: (float(final["episode"]["r"][index]), int(final["episode"]["l"][index])) for index in ended}
 
@@ -537,7 +537,7 @@ class Run:
             self.log({"charts/episodic_return": score, "charts/episodic_length": length}, with_speed=False)
 
     def log(self, metrics: dict[str, Any], with_speed: bool = True) -> None:
-        speed = {"charts/SPS": self.global_step // (time.monotonic() - self.started)} if with_speed else {}
+        speed = {"charts/SPS": self.global_step // max(time.monotonic() - self.started, 1e-3)} if with_speed else {}
         values = {tag: float(value) for tag, value in (metrics | speed).items()}
         for tag, value in values.items():
             self.writer.add_scalar(tag, value, self.global_step)

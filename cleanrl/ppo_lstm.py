@@ -122,9 +122,9 @@ class Normalizer(nn.Module):
         super().__init__()
         # In float32, one more step would soon be rounded away. Apple's GPUs have nothing finer.
         precision = torch.float32 if args.device == "mps" else torch.float64
-        self.count = nn.Buffer(torch.tensor(0))
-        self.mean = nn.Buffer(torch.zeros(shape, dtype=precision))
-        self.variance = nn.Buffer(torch.ones(shape, dtype=precision))
+        self.count: Tensor = nn.Buffer(torch.tensor(0))
+        self.mean: Tensor = nn.Buffer(torch.zeros(shape, dtype=precision))
+        self.variance: Tensor = nn.Buffer(torch.ones(shape, dtype=precision))
 
     def observe(self, samples: Tensor) -> Tensor:
         """Merge in samples of shape (batch, *shape), by the formula of Welford 1962, and return them standardised."""
@@ -298,7 +298,7 @@ def train(args: Args, run: "Run") -> None:
     obs = run.start(
         envs, agent=agent, optimizer=optimizer, schedule=schedule, reward_scaler=reward_scaler, carried=carried
     )
-    seen = standardize(obs) if run.global_step else observe(obs)  # a resumed run has counted it already
+    seen = standardize(obs) if np.any(run.replayed) else observe(obs)  # a resumed run has counted it already
     state = carried.state.numpy() * np.reshape(run.replayed, (-1, 1))  # an episode that had to restart has no past
     while run.keep_going(batch_size):
         clip = run.tensor(args.clip_coef * (run.remaining() if args.anneal_clip else 1))
@@ -402,7 +402,7 @@ def true_next_obs(obs: np.ndarray, info: dict[str, Any]) -> np.ndarray:
 
 def finished_episodes(info: dict[str, Any]) -> dict[int, tuple[float, int]]:
     """The return and the length of each episode that a step ended, by the index of its environment."""
-    final = info | info["final_info"] if "final_info" in info else {}
+    final = (info | info["final_info"]) if "final_info" in info else {}
     ended = [index for index, has_ended in enumerate(final.get("_episode", [])) if has_ended]
     return {index: (float(final["episode"]["r"][index]), int(final["episode"]["l"][index])) for index in ended}
 
@@ -483,7 +483,7 @@ class Run:
             self.log({"charts/episodic_return": score, "charts/episodic_length": length}, with_speed=False)
 
     def log(self, metrics: dict[str, Any], with_speed: bool = True) -> None:
-        speed = {"charts/SPS": self.global_step // (time.monotonic() - self.started)} if with_speed else {}
+        speed = {"charts/SPS": self.global_step // max(time.monotonic() - self.started, 1e-3)} if with_speed else {}
         values = {tag: float(value) for tag, value in (metrics | speed).items()}
         for tag, value in values.items():
             self.writer.add_scalar(tag, value, self.global_step)

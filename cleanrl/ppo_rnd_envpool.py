@@ -11,7 +11,7 @@ Departures: the policy has ppo_atari.py's network and details, and its clipped v
 The predictor has its own optimizer, and draws its share of the frames apart from the policy's minibatches.
 EnvPool cannot be saved: after a resume the learner is whole, but the games restart.
 
-    pip install torch gymnasium tensorboard tyro pydantic tqdm envpool
+    pip install torch gymnasium tensorboard tyro pydantic tqdm envpool opencv-python-headless
     python ppo_rnd_envpool.py --env-id MontezumaRevenge-v5
 """
 
@@ -165,9 +165,9 @@ def prepare_images(env: gym.Env, args: Args) -> gym.Env:
     """Stacks of grey frames, each side within 36 to 84, and rewards clipped so that one step size suits all games."""
     if runner:
         runner.require_images(env, "ppo.py, dqn.py or ppo_composite.py", other_actions="ppo_composite.py")
-    cv2, (height, width, *channels) = import_module("cv2"), env.observation_space.shape or ()
-    height, width = np.clip([height, width], 36, 84).tolist()
-    if channels == [3]:
+    cv2, shape = import_module("cv2"), env.observation_space.shape or ()
+    height, width = np.clip(shape[:2], 36, 84).tolist()
+    if shape[2:] == (3,):
         env = gym.wrappers.TransformObservation(env, partial(cv2.cvtColor, code=cv2.COLOR_RGB2GRAY), None)
     shrink = partial(cv2.resize, dsize=(width, height), interpolation=cv2.INTER_AREA)
     env = gym.wrappers.TransformObservation(env, shrink, gym.spaces.Box(0, 255, (height, width), np.uint8))
@@ -508,7 +508,7 @@ def true_next_obs(obs: np.ndarray, info: dict[str, Any]) -> np.ndarray:
 
 def finished_episodes(info: dict[str, Any]) -> dict[int, tuple[float, int]]:
     """The return and the length of each episode that a step ended, by the index of its environment."""
-    final = info | info["final_info"] if "final_info" in info else {}
+    final = (info | info["final_info"]) if "final_info" in info else {}
     ended = [index for index, has_ended in enumerate(final.get("_episode", [])) if has_ended]
     return {index: (float(final["episode"]["r"][index]), int(final["episode"]["l"][index])) for index in ended}
 
@@ -589,7 +589,7 @@ class Run:
             self.log({"charts/episodic_return": score, "charts/episodic_length": length}, with_speed=False)
 
     def log(self, metrics: dict[str, Any], with_speed: bool = True) -> None:
-        speed = {"charts/SPS": self.global_step // (time.monotonic() - self.started)} if with_speed else {}
+        speed = {"charts/SPS": self.global_step // max(time.monotonic() - self.started, 1e-3)} if with_speed else {}
         values = {tag: float(value) for tag, value in (metrics | speed).items()}
         for tag, value in values.items():
             self.writer.add_scalar(tag, value, self.global_step)

@@ -326,7 +326,7 @@ def soft_value(q_values: Tensor, log_probs: Tensor, alpha: Tensor) -> Tensor:
 
 
 def td_target(rewards: Tensor, next_values: Tensor, terminated: Tensor, gamma: float) -> Tensor:
-    """The reward, plus the discounted value of what follows unless the task has ended. All shapes are (batch,)."""
+    """The reward, plus the discounted value of what follows unless the task has ended: (batch, ...) each."""
     return rewards + gamma * next_values * ~terminated
 
 
@@ -488,7 +488,7 @@ def true_next_obs(obs: np.ndarray, info: dict[str, Any]) -> np.ndarray:
 
 def finished_episodes(info: dict[str, Any]) -> dict[int, tuple[float, int]]:
     """The return and the length of each episode that a step ended, by the index of its environment."""
-    final = info | info["final_info"] if "final_info" in info else {}
+    final = (info | info["final_info"]) if "final_info" in info else {}
     ended = [index for index, has_ended in enumerate(final.get("_episode", [])) if has_ended]
     return {index: (float(final["episode"]["r"][index]), int(final["episode"]["l"][index])) for index in ended}
 
@@ -569,7 +569,7 @@ class Run:
             self.log({"charts/episodic_return": score, "charts/episodic_length": length}, with_speed=False)
 
     def log(self, metrics: dict[str, Any], with_speed: bool = True) -> None:
-        speed = {"charts/SPS": self.global_step // (time.monotonic() - self.started)} if with_speed else {}
+        speed = {"charts/SPS": self.global_step // max(time.monotonic() - self.started, 1e-3)} if with_speed else {}
         values = {tag: float(value) for tag, value in (metrics | speed).items()}
         for tag, value in values.items():
             self.writer.add_scalar(tag, value, self.global_step)

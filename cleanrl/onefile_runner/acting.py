@@ -1,8 +1,8 @@
 """Fast acting. On a few observations torch spends its time on overhead, so a trace of the script's code stands in.
 
-An edit must never be left out. So each call first looks whether the agent's modules and the memory of its weights are
-as they were traced, and every so often the script's own code runs again beside the stand-in. What cannot be followed
-is dropped, and from then on the script's code runs alone.
+An edit must never be left out. So each call first looks whether the agent, its weights' memory and the script's
+variables are as they were traced, and every so often the script's own code runs again beside the stand-in. What cannot
+be followed is dropped, and from then on the script's code runs alone.
 """
 
 import random
@@ -26,20 +26,28 @@ MOST_HASTY_TRACES = 3  # the first one counts, and a script may well set a mode 
 
 
 class Watch:
-    """Notices a module's attribute being set, and a weight moving to other memory, as with `p.data = ...`."""
+    """Notices an attribute or a variable being set, and a weight moving to other memory, as with `p.data = ...`."""
 
-    def __init__(self, modules: Iterable[nn.Module], weights: Iterable[Tensor]) -> None:
-        self.tables: list[dict] = []
-        for module in modules:
-            self.tables += [vars(module), *filter(None, [module._modules, module._parameters, module._buffers])]
-        self.copies, self.weights = [table.copy() for table in self.tables], list(weights)
+    def __init__(self, tables: Iterable[dict] = (), weights: Iterable[Tensor] = (), cells: Iterable[Any] = ()) -> None:
+        self.tables, self.weights, self.cells = list(tables), list(weights), list(cells)
+        self.copies = [table.copy() for table in self.tables]
+        self.contents = [cell.cell_contents for cell in self.cells]
         self.addresses = [*map(Tensor.data_ptr, self.weights)]
 
     def has_seen_a_change(self) -> bool:
         try:
-            return self.tables != self.copies or [*map(Tensor.data_ptr, self.weights)] != self.addresses
+            return (
+                self.tables != self.copies
+                or [*map(Tensor.data_ptr, self.weights)] != self.addresses
+                or [cell.cell_contents for cell in self.cells] != self.contents
+            )
         except (RuntimeError, ValueError):  # a tensor or an array has been replaced, and `!=` went into it
             return True
+
+
+def attributes_of(modules: Iterable[nn.Module]) -> list[dict]:
+    tables = [(vars(module), module._modules, module._parameters, module._buffers) for module in modules]
+    return [table for group in tables for table in group if table]
 
 
 class FastActing:
@@ -53,7 +61,7 @@ class FastActing:
         self.checked_call = self.traced_call = self.updated_call = 0  # the calls after which each last happened
         self.shapes: Any = None  # of the inputs that were traced
         self.outline: list[Any] = []
-        self.watch = Watch([], [])
+        self.watch = Watch()
         self.program: Program
 
     def __call__(self, *arrays: Any) -> np.ndarray:
@@ -90,8 +98,7 @@ class FastActing:
             if has_changed:
                 self.program, self.outline = Program(trace, output), trace.outline
                 self.shapes, self.traced_call = [*map(np.shape, arrays)], self.calls
-                holders = [module for module in self.run.agent.modules() if not called.isdisjoint(module.modules())]
-                self.watch = Watch({self.run.agent, *holders, *called}, trace.outsiders)
+                self.watch = self.watch_over(called, trace)
             if trace.outline != self.outline:
                 raise Unsupported("a change that the watch did not see")
             return self.repeat(trace, arrays, torch_state, expected)
@@ -105,7 +112,7 @@ class FastActing:
         """Call the script's code. Also returns its result, the modules that it called, and whether it did more."""
         is_new = self.checks <= FIRST_CHECKS
         generators = other_generators(self.run) if is_new else None
-        attributes = Watch(self.run.agent.modules() if is_new else [], [])
+        attributes = Watch(attributes_of(self.run.agent.modules()) if is_new else [])
         inputs = [self.run.tensor(array).clone() for array in arrays]  # the program will write into them
         called: set[nn.Module] = set()
         noting = nn.modules.module.register_module_forward_pre_hook(lambda module, _: called.add(module))
@@ -115,6 +122,13 @@ class FastActing:
         has_hooks = any(module._forward_hooks or module._forward_pre_hooks for module in called)
         has_drawn = is_new and other_generators(self.run) != generators
         return trace, output, called, has_hooks or has_drawn or attributes.has_seen_a_change()
+
+    def watch_over(self, called: set[nn.Module], trace: Trace) -> Watch:
+        """The modules involved, the flags, the script's globals, and the variables of `train` that `acting` reads."""
+        agent = self.run.agent
+        holders = [module for module in agent.modules() if not called.isdisjoint(module.modules())]
+        tables = [*attributes_of({agent, *holders, *called}), vars(self.run.args), type(agent).__init__.__globals__]
+        return Watch(tables, trace.outsiders, getattr(self.acting, "__closure__", None) or ())
 
     def repeat(self, trace: Trace, arrays: Sequence[Any], torch_state: Tensor, expected: np.ndarray) -> np.ndarray:
         """The stand-in's result. If that is wrong, the state is put back as the script's code left it."""

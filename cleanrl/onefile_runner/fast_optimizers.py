@@ -19,12 +19,13 @@ def speed_up(optimizer: Any) -> None:
         return
 
     @functools.wraps(own_step)
-    def step(*arguments: Any, **options: Any) -> Any:
+    def step(_optimizer: Any, *arguments: Any, **options: Any) -> Any:
         if arguments or options or torch.compiler.is_compiling() or not step_directly(optimizer):
             return own_step(*arguments, **options)
         return None
 
-    optimizer.step, optimizer.zero_grad = step, MethodType(zero_grad, optimizer)
+    # As methods, which is what a scheduler that is made later expects to wrap.
+    optimizer.step, optimizer.zero_grad = MethodType(step, optimizer), MethodType(zero_grad, optimizer)
 
 
 def zero_grad(optimizer: Any, set_to_none: bool = True) -> None:

@@ -15,12 +15,17 @@ class Script:
 
     def __init__(self, names: dict[str, Any]) -> None:
         self.path = Path(names["__file__"])
-        self.source = self.path.read_bytes()  # now, in case the file is edited while it runs
+        self.source: bytes = names.get("__source__") or self.path.read_bytes()
         self.Args: Any = names["Args"]
         self.compile_from_steps: int = names["COMPILE_FROM_STEPS"]
         self.make_envs: Callable[..., Any] = names["make_envs"]
         self.evaluate: Callable[..., list[float]] = names["evaluate"]
         self.learn: Callable[..., dict[str, Any]] = names["learn"]
+
+
+def note_source(names: dict[str, Any]) -> None:
+    """Read a script while it is being imported. By the time that a notebook calls it, the file may have been edited."""
+    names["__source__"] = Path(names["__file__"]).read_bytes()
 
 
 def import_source(source: bytes, path: Path) -> ModuleType:

@@ -4,8 +4,8 @@ Users' copies of scripts outlive releases. So these functions and `Guard`'s meth
 runner reads of a script keeps its meaning:
 
 - its globals `Args`, `COMPILE_FROM_STEPS`, `make_envs`, `evaluate` and `learn`;
-- of its `Run`: `agent`, `bar`, `cleanup`, `device`, `envs`, `folder`, `global_step`, `id`, `log`, `replayed`, `rng`,
-  `started`, `tensor` and `wandb`;
+- of its `Run`: `agent`, `args`, `bar`, `cleanup`, `device`, `envs`, `folder`, `global_step`, `guard`, `id`,
+  `keep_going`, `log`, `replayed`, `rng`, `start`, `started`, `tensor` and `wandb`;
 - of its `Episodes`: `seed`, `episode`, and the "episode" entry that a game's last step puts in `info`.
 
 A change that would break one of these goes into a `v2` beside this module.

@@ -44,7 +44,7 @@ def both(agent, acting):
 
     plain = torch.no_grad()(lambda *arrays: acting(*map(tensor, arrays)).numpy())
     fast = FastActing(acting, plain)
-    fast.run = SimpleNamespace(agent=agent, tensor=tensor, rng=np.random.default_rng(0))
+    fast.run = SimpleNamespace(agent=agent, args=SimpleNamespace(), tensor=tensor, rng=np.random.default_rng(0))
     return plain, fast
 
 
@@ -107,8 +107,19 @@ def test_a_change_to_the_agent_shows_at_the_next_call(change, period):
     assert period == 1 or not fast.is_dropped  # changes between rollouts are followed at full speed
 
 
+def test_a_variable_of_the_loop_or_a_flag_shows_at_the_next_call():
+    parts, temperature = Parts(), 1.0
+    plain, fast = both(parts, lambda x: parts.linear(x) / temperature + args.shift)
+    args = fast.run.args
+    args.shift = 0.0
+    for call, x in enumerate(inputs(130)):
+        temperature, args.shift = 1.0 + (call >= 40), 3.0 * (call >= 80)
+        assert_close(fast(x), plain(x), atol=1e-4, rtol=1e-5)
+    assert not fast.is_dropped
+
+
 @pytest.mark.parametrize(("calls", "after_an_update"), [(100, True), (CALLS_BETWEEN_CHECKS + 2, False)])
-def test_a_change_outside_the_agent_shows_after_a_rollout_or_at_the_next_check(calls, after_an_update, capsys):
+def test_a_change_inside_another_object_shows_after_a_rollout_or_at_the_next_check(calls, after_an_update, capsys):
     parts, settings = Parts(), {"scale": 1.0}
     plain, fast = both(parts, lambda x: settings["scale"] * parts.linear(x))
     for x in inputs(calls):
@@ -196,9 +207,9 @@ def test_the_direct_step_is_the_optimizers_own_bit_for_bit(kind, options):
         parts, steps = Parts(), []
         groups = [{"params": parts.linear.parameters(), "betas": (0.5, 0.9)}, {"params": parts.norm.parameters()}]
         optimizer = kind(groups, 0.1, weight_decay=0.2, **{"fused": True} | options)
-        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
         if is_fast:
             fast_optimizers.speed_up(optimizer)
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)  # a script's own comes before
         for step, x in enumerate(torch.randn(8, 5, 6)):
             if step == 6:
                 optimizer.register_step_post_hook(lambda *_, steps=steps: steps.append("hook"))

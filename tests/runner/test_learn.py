@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from catalog import checkpoint, one_of_each_loop, one_script, result
+from catalog import checkpoint, edited, one_of_each_loop, one_script, result
 from cleanrl.tools.check.trials import first_difference
 from onefile_runner.errors import BadInput
 
@@ -48,6 +48,14 @@ def test_learn_raises_at_bad_input(script, flags, expected):
     with pytest.raises(BadInput, match=expected):
         script.module.learn(script.module.Args(**flags))
     assert not list(Path().iterdir())
+
+
+def test_the_folder_keeps_the_text_that_was_imported():
+    script = edited("ppo", {})
+    imported = script.path.read_text()
+    script.path.write_text(imported + "# edited, and not loaded again\n")
+    script.module.learn(script.args())
+    assert Path("run/script.py").read_text() == imported
 
 
 @one_script

@@ -193,6 +193,18 @@ def test_an_extended_run_anneals_towards_its_new_total(script):
     assert logged(run, "charts/learning_rate") == pytest.approx([0.004, 0.002, 0.002, 0.001])
 
 
+def test_a_checkpoint_before_the_first_step_resumes_exactly(monkeypatch):
+    script = BY_NAME["ppo_continuous_action"]
+    whole, keep_going = script.train(run_dir="whole"), script.module.Run.keep_going
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            script.module.Run, "keep_going", lambda *given: signal.raise_signal(signal.SIGINT) or keep_going(*given)
+        )
+        assert script.main() == 130
+    assert checkpoint(Path("run"))["global_step"] == 0
+    assert_same_run(whole, script.train(resume=True))
+
+
 @one_script
 def test_a_hang_up_saves(script):
     process = script.launch(

@@ -63,7 +63,7 @@ def test_every_discrete_action_is_reached_and_no_other(script, actions, expected
 def test_actions_span_each_dimension_and_stay_inside(script, actions):
     settings = script.only_known(learning_starts=248) | script.hasty
     if script.name == "ppo_continuous_action_sde":  # its default noise is too small to reach the bounds
-        settings["log_std_init"] = -1
+        settings |= {"log_std_init": -1, "learning_rate": 1e-9}
     space, taken = probes.ACTION_SPACES[actions], actions_taken(script, actions, **settings)
     positions = (taken - space.low) / (space.high - space.low)
     assert (positions.min(0) < 0.05).all()
