@@ -407,9 +407,9 @@ def train(args: Args, run: "Run") -> None:
         # 4. Log the last epoch.
         explained = 1 - (advantages.var(correction=0) + 1e-8) / (batch.returns.var(correction=0) + 1e-8)
         team.average([explained])
-        metrics |= {"losses/explained_variance": explained, "charts/learning_rate": schedule.get_last_lr()[0]}
         if team.rank == 0:
-            run.log(metrics)
+            rate = schedule.get_last_lr()[0]
+            run.log(metrics | {"losses/explained_variance": explained, "charts/learning_rate": rate})
         schedule.step()
 
     if team.rank > 0:
