@@ -68,4 +68,5 @@ def on_arrays(module: nn.Module) -> Callable[[np.ndarray], np.ndarray]:
 def FlatObservations(env: gym.Env) -> gym.Env:
     """Any observation as a float32 vector."""
     vectors = gym.spaces.Box(-np.inf, np.inf, (gym.spaces.flatdim(env.observation_space),), np.float32)
-    return gym.wrappers.TransformObservation(gym.wrappers.FlattenObservation(env), np.float32, vectors)
+    env = env if isinstance(env.observation_space, gym.spaces.Box) else gym.wrappers.FlattenObservation(env)
+    return gym.wrappers.TransformObservation(env, lambda obs: np.array(obs, np.float32).ravel(), vectors)

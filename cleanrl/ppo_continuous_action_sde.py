@@ -108,7 +108,8 @@ def make_envs(args: Args, evaluation: bool = False) -> gym.vector.VectorEnv:
         is_continuous = isinstance(env.action_space, gym.spaces.Box) and env.action_space.dtype.kind == "f"
         assert is_continuous, f"--env-id has {env.action_space} actions and {mend}"
         vectors = gym.spaces.Box(-np.inf, np.inf, (gym.spaces.flatdim(env.observation_space),), np.float32)
-        return gym.wrappers.TransformObservation(gym.wrappers.FlattenObservation(env), np.float32, vectors)
+        env = env if isinstance(env.observation_space, gym.spaces.Box) else gym.wrappers.FlattenObservation(env)
+        return gym.wrappers.TransformObservation(env, lambda obs: np.array(obs, np.float32).ravel(), vectors)
 
     return vectorize(make_env, args, evaluation)
 
@@ -209,7 +210,7 @@ class Agent(nn.Module):
 
     def value(self, seen: Tensor) -> Tensor:
         """V(s) of standardised observations: (batch, obs_size) -> (batch,)."""
-        return self.critic[1](seen).squeeze(-1)
+        return self.critic[1:](seen).squeeze(-1)
 
     def policy(self, seen: Tensor) -> Independent:
         """pi(.|s) for standardised observations, (batch, obs_size), averaged over the draw of the noise function."""
@@ -394,26 +395,26 @@ class Episodes(gym.Wrapper):
 
 def vectorize(make_env: Any, args: Args, evaluation: bool) -> gym.vector.VectorEnv:
     """--num-envs environments side by side, or one for evaluation. One whose episode ends is reset within that step."""
-    indices = range(1 if evaluation else args.num_envs)
-    builders = [partial(Episodes, make_env, args.seed, index, evaluation) for index in indices]
-    builders = runner.record(builders) if runner else builders
+    makers = [partial(Episodes, make_env, args.seed, i, evaluation) for i in range(1 if evaluation else args.num_envs)]
+    makers = runner.record(makers) if runner else makers
     if args.async_envs and not evaluation:
-        return gym.vector.AsyncVectorEnv(builders, context="spawn", autoreset_mode="SameStep")
-    return gym.vector.SyncVectorEnv(builders, autoreset_mode="SameStep")
+        return gym.vector.AsyncVectorEnv(makers, context="spawn", autoreset_mode="SameStep")
+    return gym.vector.SyncVectorEnv(makers, autoreset_mode="SameStep")
 
 
-def true_next_obs(obs: np.ndarray, info: dict[str, Any]) -> np.ndarray:
+def true_next_obs(obs: Any, info: dict[str, Any]) -> Any:
     """What each action led to. Where an episode ended, `obs` already shows the start of the next one."""
-    if "final_obs" not in info:
-        return obs
-    return np.stack([now if last is None else last for now, last in zip(obs, info["final_obs"], strict=True)])
+    ends = info.get("final_obs", [])  # None for each environment that goes on
+    if isinstance(obs, dict):
+        return {key: true_next_obs(obs[key], {"final_obs": [end and end[key] for end in ends]}) for key in obs}
+    return np.stack([obs[index] if end is None else end for index, end in enumerate(ends)]) if len(ends) else obs
 
 
 def finished_episodes(info: dict[str, Any]) -> dict[int, tuple[float, int]]:
     """The return and the length of each episode that a step ended, by the index of its environment."""
     final = (info | info["final_info"]) if "final_info" in info else {}
-    ended = [index for index, has_ended in enumerate(final.get("_episode", [])) if has_ended]
-    return {index: (float(final["episode"]["r"][index]), int(final["episode"]["l"][index])) for index in ended}
+    totals = final.get("totals") or final.get("episode") or {"l": []}  # the length is 0 where none ended
+    return {index: (float(totals["r"][index]), int(length)) for index, length in enumerate(totals["l"]) if length}
 
 
 @runner.undisturbed if runner else lambda function: function

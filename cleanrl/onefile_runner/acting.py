@@ -6,7 +6,7 @@ be followed is dropped, and from then on the script's code runs alone.
 """
 
 import random
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,37 +17,13 @@ from .c_program import Program
 from .c_source import Unsupported
 from .console import say
 from .tracing import Trace
+from .watching import Watch, attributes_of, watch_over
 
 FIRST_CHECKS = 3  # a number that changes with each call shows in these
 CALLS_BETWEEN_CHECKS = 1000
 CALLS_THAT_REPAY_A_CHECK = 100  # a rollout this long is followed by a check: edits tend to act between rollouts
 CALLS_THAT_REPAY_A_TRACE = 30  # an agent that changes more often than this is faster as it stands
 MOST_HASTY_TRACES = 3  # the first one counts, and a script may well set a mode just after it
-
-
-class Watch:
-    """Notices an attribute or a variable being set, and a weight moving to other memory, as with `p.data = ...`."""
-
-    def __init__(self, tables: Iterable[dict] = (), weights: Iterable[Tensor] = (), cells: Iterable[Any] = ()) -> None:
-        self.tables, self.weights, self.cells = list(tables), list(weights), list(cells)
-        self.copies = [table.copy() for table in self.tables]
-        self.contents = [cell.cell_contents for cell in self.cells]
-        self.addresses = [*map(Tensor.data_ptr, self.weights)]
-
-    def has_seen_a_change(self) -> bool:
-        try:
-            return (
-                self.tables != self.copies
-                or [*map(Tensor.data_ptr, self.weights)] != self.addresses
-                or [cell.cell_contents for cell in self.cells] != self.contents
-            )
-        except (RuntimeError, ValueError):  # a tensor or an array has been replaced, and `!=` went into it
-            return True
-
-
-def attributes_of(modules: Iterable[nn.Module]) -> list[dict]:
-    tables = [(vars(module), module._modules, module._parameters, module._buffers) for module in modules]
-    return [table for group in tables for table in group if table]
 
 
 class FastActing:
@@ -93,16 +69,16 @@ class FastActing:
         trace, output, called, has_side_effects = self.trace(arrays)
         expected = output.numpy(force=True).copy()
         try:
-            if has_side_effects:
+            if has_side_effects or (not has_changed and self.watch.has_seen_a_change()):
                 raise Unsupported("side effects")
             if has_changed:
+                self.watch = watch_over(self.acting, self.run, called, trace.outsiders)
                 self.program, self.outline = Program(trace, output), trace.outline
                 self.shapes, self.traced_call = [*map(np.shape, arrays)], self.calls
-                self.watch = self.watch_over(called, trace)
             if trace.outline != self.outline:
                 raise Unsupported("a change that the watch did not see")
             return self.repeat(trace, arrays, torch_state, expected)
-        except Unsupported:
+        except (Unsupported, ValueError):  # the second, for a variable that has no value yet
             self.is_dropped = True
             if self.checks > FIRST_CHECKS and np.isfinite(expected).all():
                 say("The policy has changed in a way that the runner cannot follow, so from now on it acts in torch.")
@@ -110,9 +86,7 @@ class FastActing:
 
     def trace(self, arrays: Sequence[Any]) -> tuple[Trace, Tensor, set[nn.Module], bool]:
         """Call the script's code. Also returns its result, the modules that it called, and whether it did more."""
-        is_new = self.checks <= FIRST_CHECKS
-        generators = other_generators(self.run) if is_new else None
-        attributes = Watch(attributes_of(self.run.agent.modules()) if is_new else [])
+        generators, attributes = other_generators(), Watch(attributes_of(self.run.agent.modules()))
         inputs = [self.run.tensor(array).clone() for array in arrays]  # the program will write into them
         called: set[nn.Module] = set()
         noting = nn.modules.module.register_module_forward_pre_hook(lambda module, _: called.add(module))
@@ -120,15 +94,8 @@ class FastActing:
             output = self.acting(*inputs)
         trace.outline.append(trace.named(output))
         has_hooks = any(module._forward_hooks or module._forward_pre_hooks for module in called)
-        has_drawn = is_new and other_generators(self.run) != generators
+        has_drawn = other_generators() != generators
         return trace, output, called, has_hooks or has_drawn or attributes.has_seen_a_change()
-
-    def watch_over(self, called: set[nn.Module], trace: Trace) -> Watch:
-        """The modules involved, the flags, the script's globals, and the variables of `train` that `acting` reads."""
-        agent = self.run.agent
-        holders = [module for module in agent.modules() if not called.isdisjoint(module.modules())]
-        tables = [*attributes_of({agent, *holders, *called}), vars(self.run.args), type(agent).__init__.__globals__]
-        return Watch(tables, trace.outsiders, getattr(self.acting, "__closure__", None) or ())
 
     def repeat(self, trace: Trace, arrays: Sequence[Any], torch_state: Tensor, expected: np.ndarray) -> np.ndarray:
         """The stand-in's result. If that is wrong, the state is put back as the script's code left it."""
@@ -150,7 +117,7 @@ def is_close(actual: np.ndarray, expected: np.ndarray) -> bool:
     return bool(np.abs(actual - expected).max() <= 1e-3 * (1 + np.abs(expected).max()))
 
 
-def other_generators(run: Any) -> list[Any]:
-    """The state of the generators that a trace does not see."""
+def other_generators() -> list[Any]:
+    """The state of the global generators that a trace does not see."""
     numpy_state: Any = np.random.get_state()
-    return [random.getstate(), numpy_state[1].tobytes(), numpy_state[2:], run.rng.bit_generator.state]
+    return [random.getstate(), numpy_state[1].tobytes(), numpy_state[2:]]

@@ -1,6 +1,7 @@
 """Compiles a script's backward pass, and falls back to running it as it stands."""
 
 import functools
+import inspect
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -48,6 +49,8 @@ class Compiled:
             logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
         options: Any = {"cpp_wrapper": device.type == "cpu", "triton.cudagraphs": self.on_cuda, "compile_threads": 1}
         options |= {"deterministic": args.torch_deterministic, "cpp.use_decompose_tanh": True}  # a faster tanh
+        if code := getattr(inspect.unwrap(function), "__code__", None):
+            torch._dynamo.reset_code(code)  # or earlier runs in this process would use up its few recompilations
         # After a break in the graph, `backward` would silently leave no gradients. Hence all or nothing.
         self.graph = torch.compile(function, fullgraph=True, dynamic=False, options=options)
 

@@ -21,9 +21,6 @@ class TidySteps(gym.Wrapper):
         is_pair = isinstance(outcome, tuple) and len(outcome) == 2
         require(is_pair, "--env-id: its reset must return (observation, info), as Gymnasium's do")
         obs, self.latest_info = outcome[0], dict(outcome[1] or {})
-        space = self.observation_space
-        if isinstance(space, gym.spaces.Box) and space.dtype.kind != "f" and np.asarray(obs).dtype.kind == "f":
-            space.dtype = np.dtype(float)  # it is declared wrongly, and flattening would cut off the fractions
         return obs, self.latest_info
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
@@ -32,6 +29,8 @@ class TidySteps(gym.Wrapper):
         if not math.isfinite(reward):
             raise FloatingPointError(f"the environment returned a reward of {reward} for the action {action}")
         self.latest_info = dict(info or ())  # a copy, since wrappers write to it and an environment may reuse it
+        if "totals" in self.latest_info:  # the scripts' RecordEpisodeStatistics must find that key free
+            self.latest_info["own_totals"] = self.latest_info.pop("totals")
         return obs, reward, bool(terminated), bool(truncated), self.latest_info
 
 
@@ -78,16 +77,22 @@ def require_contract(envs: Any, args: Any) -> None:
         args.num_envs in (envs.num_envs, players),
         f"make_envs built {envs.num_envs} environments and --num-envs is {args.num_envs}; build args.num_envs",
     )
-    if is_gymnasiums(envs):
+    if is_gymnasiums(envs) and not has_statistics_wrapper(envs) and not is_recorded(envs):
         require(
-            all(envs.unwrapped.call("has_wrapper_attr", "episode_returns")) or has_statistics_wrapper(envs),
+            all(envs.unwrapped.call("has_wrapper_attr", "_stats_key")),
             "make_envs must report episodes; wrap each environment in gym.wrappers.RecordEpisodeStatistics",
         )
+        keys = set(envs.unwrapped.call("_stats_key"))
+        require(keys in ({"episode"}, {"totals"}), f"make_envs reports episodes as {keys}; leave out stats_key")
 
 
 def is_gymnasiums(envs: Any) -> bool:
     """Whether single environments lie beneath `envs`, as they do not in EnvPool."""
     return isinstance(envs.unwrapped, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv)
+
+
+def is_recorded(envs: Any) -> bool:
+    return is_gymnasiums(envs) and all(envs.unwrapped.call("has_wrapper_attr", "recording"))
 
 
 def has_statistics_wrapper(envs: Any) -> bool:

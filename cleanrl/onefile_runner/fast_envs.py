@@ -33,8 +33,8 @@ class FastSyncVectorEnv(gym.vector.SyncVectorEnv):
                 self._add_info(infos, {key: value}, index)
                 continue
             if key not in infos:
-                infos[key], infos["_" + key] = np.zeros(self.num_envs), np.zeros(self.num_envs, bool)
-            infos[key][index], infos["_" + key][index] = value, True
+                infos[key], infos[f"_{key}"] = np.zeros(self.num_envs), np.zeros(self.num_envs, bool)
+            infos[key][index], infos[f"_{key}"][index] = value, True
 
 
 def speed_up(envs: Any) -> None:
@@ -48,15 +48,12 @@ def speed_up(envs: Any) -> None:
     ):
         inner.__class__ = FastSyncVectorEnv
         for env in inner.envs:
-            shorten_wrappers(env)
+            drop_idle_wrappers(env)
 
 
-def shorten_wrappers(env: Any) -> None:
-    """Take detours out of Gymnasium's own wrappers, which cost as much as the step of a small task."""
+def drop_idle_wrappers(env: Any) -> None:
+    """Each wrapper costs a good part of a small task's step."""
     while isinstance(env, gym.Wrapper):
         if type(env.env) is gym.wrappers.OrderEnforcing and env.env.has_reset:  # it has nothing more to enforce
             env.env = env.env.env
-        space = env.env.observation_space
-        if type(env) is gym.wrappers.FlattenObservation and type(space) is gym.spaces.Box:
-            env.func = lambda obs, space=space: np.array(obs, space.dtype).ravel()
         env = env.env

@@ -63,12 +63,12 @@ def read_command_line(args_class: Any, words: list[str]) -> dict[str, Any]:
     return check_flags(args_class, flags)
 
 
-def flags_set_in(args: Any) -> dict[str, Any]:
-    """The fields of an `Args` that differ from its defaults. They count as typed flags."""
-    defaults = vars(type(args)())
+def flags_set_in(args_class: Any, args: Any) -> dict[str, Any]:
+    """The fields of `args` that differ from the script's defaults. They count as typed flags."""
+    defaults = vars(args_class())
     changed = {name: value for name, value in vars(args).items() if name not in defaults or value != defaults[name]}
     return check_flags(
-        type(args), {name: str(value) if isinstance(value, Path) else value for name, value in changed.items()}
+        args_class, {name: str(value) if isinstance(value, Path) else value for name, value in changed.items()}
     )
 
 

@@ -13,14 +13,13 @@ from . import VERSION, folder, tracking
 from .checkpoints import Checkpoints
 from .compiling import Backward, choose_to_compile
 from .console import Progress, report, say
-from .env_checks import require_contract
+from .env_checks import is_recorded, require_contract
 from .errors import Stopped, require
 from .evaluation import FIRST_SEED, Evaluations
 from .files import write_json
 from .logs import Logs
 from .machine import prepare_device
 from .memory import require_room
-from .recording import is_recorded
 from .script import Script
 from .settings import Settings
 from .signals import Signals

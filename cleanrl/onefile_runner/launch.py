@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import threadpoolctl
+import gymnasium as gym
 import tyro
 
 from . import format_1
@@ -14,6 +14,7 @@ from .console import report, resume_command, say
 from .errors import BadInput, Stopped, WriteFailed, refusals
 from .flags import flags_set_in, read_command_line, read_table
 from .guard import Guard
+from .machine import numpy_threads
 from .memory import explaining_allocations
 from .script import Script
 from .settings import settle
@@ -43,7 +44,7 @@ class Launch:
             refusals(),
             explaining_allocations(args),
             killing_new_workers_on_failure(has_started=lambda: guard.run is not None),
-            threadpoolctl.threadpool_limits(args.num_threads, "blas"),
+            numpy_threads(args.num_threads),
         ):
             try:
                 return self.script.learn(args, guard)
@@ -72,9 +73,11 @@ class Launch:
 
 
 def raise_deeper_cause(error: Exception, guard: Guard) -> None:
-    """Diverged weights often show first as an error inside torch.distributions."""
+    """Put a library's error in our words. Diverged weights, for one, often show first inside torch.distributions."""
     if guard.args.track and is_from_wandb(error):
         raise WriteFailed(f"W&B refused the run ({error})") from None
+    if guard.run is None and isinstance(error, gym.error.Error):
+        raise BadInput(f"--env-id {guard.args.env_id}: {error}") from None
     if guard.run and isinstance(error, RuntimeError | ValueError):
         finite_weights(guard.run.agent)
         if str(error).startswith(("probability tensor contains", "normal expects all elements of std")):
@@ -83,7 +86,7 @@ def raise_deeper_cause(error: Exception, guard: Guard) -> None:
 
 def learn(names: dict[str, Any], args: Any) -> dict[str, Any]:
     """Train the script whose globals are `names`, and return the contents of result.json. `args` is left as it is."""
-    flags = flags_set_in(args)
+    flags = flags_set_in(names["Args"], args)
     try:
         return Launch(Script(names), words=[]).train(flags)
     except format_1.IsFormat1 as old:

@@ -1,5 +1,7 @@
-"""What this machine has: its devices and its compiler."""
+"""What this machine has: its devices, its threads and its compiler."""
 
+import contextlib
+import importlib.util
 import os
 import shutil
 import sys
@@ -26,6 +28,13 @@ def prepare_device(args: Any) -> None:
     require(args.cuda or args.device == "cpu", f"--no-cuda contradicts --device {args.device}; pass --device cpu")
     if args.device.startswith("cuda:"):
         torch.cuda.set_device(args.device)
+
+
+def numpy_threads(count: int) -> contextlib.AbstractContextManager:
+    """A clone runs on the packages that a script's docstring names, and threadpoolctl is not among them."""
+    if not importlib.util.find_spec("threadpoolctl"):
+        return contextlib.nullcontext()
+    return importlib.import_module("threadpoolctl").threadpool_limits(count, "blas")
 
 
 def compiler_name() -> str:

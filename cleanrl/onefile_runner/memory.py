@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import importlib.util
 import math
 import os
 import platform
@@ -11,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 
 from .errors import BadInput, require
 
@@ -44,13 +44,21 @@ def require_room(pieces: dict[str, Any], args: Any, folder: Path) -> None:
         require_bytes(replay_bytes(pieces, args), f"--buffer-size {args.buffer_size}", folder)
 
 
-def require_bytes(size: float, cause: str, folder: Path | str) -> None:
-    """`size` bytes must fit in memory, and in the checkpoints in `folder`. `cause` is the flag that sets the size."""
-    needs = f"{cause} needs {size / 1e9:.3g} GB"
+def memory_left() -> float:
+    if not importlib.util.find_spec("psutil"):  # as in a clone with only the packages that a script's docstring names
+        return math.inf
+    import psutil
+
     limits = [psutil.virtual_memory().total, int(os.environ.get("SLURM_MEM_PER_NODE", 0)) * 2**20 or math.inf]
     with contextlib.suppress(OSError, ValueError):  # a container's own limit, if it has one
         limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    memory = min(limits) - psutil.Process().memory_info().rss
+    return min(limits) - psutil.Process().memory_info().rss
+
+
+def require_bytes(size: float, cause: str, folder: Path | str) -> None:
+    """`size` bytes must fit in memory, and in the checkpoints in `folder`. `cause` is the flag that sets the size."""
+    needs = f"{cause} needs {size / 1e9:.3g} GB"
+    memory = memory_left()
     require(size < memory, f"{needs} of memory and {memory / 1e9:.3g} GB are left; lower it")
 
     folder = Path(folder).absolute()

@@ -13,7 +13,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from .env_checks import explaining_spaces, is_gymnasiums, require_declared_size, require_finite
+from .env_checks import explaining_spaces, is_recorded, require_declared_size, require_finite
 from .errors import require
 from .signals import ignore_stop_signals
 
@@ -40,7 +40,7 @@ class Recorder(gym.Wrapper):
 
     def forget(self) -> None:
         self.games: list[Game] = []
-        self.is_game_over, self.last_return = True, 0.0
+        self.is_game_over, self.last_return, self.last_reward = True, 0.0, 0.0
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         if options and "recordings" in options:
@@ -58,19 +58,21 @@ class Recorder(gym.Wrapper):
         actions = self.games[-1].actions
         if len(actions) < MAX_BYTES:
             actions += np.asarray(action, self.action_dtype).tobytes()
-        self.obs, reward, terminated, truncated, info = self.env.step(action)
+        self.obs, self.last_reward, terminated, truncated, info = self.env.step(action)
         require_finite(self.obs)
         if (terminated or truncated) and isinstance(info.get("episode"), dict):
             self.is_game_over, self.last_return = True, info["episode"]["r"]
-        return self.obs, reward, terminated, truncated, info
+        return self.obs, self.last_reward, terminated, truncated, info
 
     def recording(self) -> dict[str, Any]:
         checksum = zlib.crc32(np.asarray(gym.spaces.flatten(self.observation_space, self.obs)).tobytes())
+        so_far = self.get_wrapper_attr("episode_returns")
         return {
             "seed": self.env.seed,
             "episodes": [self.games[0].first_episode, self.env.episode],
             "actions": b"".join(game.actions for game in self.games).hex(),
-            "outcome": [checksum, self.last_return, float(self.get_wrapper_attr("episode_returns"))],
+            # The task's own returns, and a reward as the wrappers left it, which shows any statistics that they keep.
+            "outcome": [checksum, self.last_return, float(so_far), float(np.sum(self.last_reward))],
         }
 
     def begin_at(self, seed: int, episode: int) -> tuple[Any, dict[str, Any]]:
@@ -105,10 +107,6 @@ def build_recorded(build: Callable[[], gym.Env], index: int, main_process: int) 
     mend = "wrap the task in gym.wrappers.RecordEpisodeStatistics"
     require(env.has_wrapper_attr("episode_returns"), f"make_envs must add up each episode's rewards; {mend}")
     return Recorder(env, index)
-
-
-def is_recorded(envs: Any) -> bool:
-    return is_gymnasiums(envs) and all(envs.unwrapped.call("has_wrapper_attr", "recording"))
 
 
 def recordings_of(envs: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import copy
 import random
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -44,7 +44,7 @@ def both(agent, acting):
 
     plain = torch.no_grad()(lambda *arrays: acting(*map(tensor, arrays)).numpy())
     fast = FastActing(acting, plain)
-    fast.run = SimpleNamespace(agent=agent, args=SimpleNamespace(), tensor=tensor, rng=np.random.default_rng(0))
+    fast.run = SimpleNamespace(agent=agent, args=SimpleNamespace(), tensor=tensor)
     return plain, fast
 
 
@@ -118,13 +118,40 @@ def test_a_variable_of_the_loop_or_a_flag_shows_at_the_next_call():
     assert not fast.is_dropped
 
 
+def test_an_entry_of_a_dict_shows_at_the_next_call():
+    parts, settings = Parts(), {"scales": [1.0]}
+    plain, fast = both(parts, lambda x: settings["scales"][0] * parts.linear(x))
+    for call, x in enumerate(inputs(80)):
+        settings["scales"][0] = 1.0 + (call >= 40)
+        assert_close(fast(x), plain(x), atol=1e-4, rtol=1e-5)
+    assert not fast.is_dropped
+
+
+def test_a_second_result_that_is_put_aside_is_always_fresh():
+    parts, aside = Parts(), {}
+    _, fast = both(parts, lambda x: aside.update(sums=x.sum(0)) or parts.linear(x))
+    for x in inputs(10):
+        fast(x)
+        assert aside["sums"].tolist() == pytest.approx(x.sum(0), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "unseen", [SimpleNamespace(global_step=0), np.random.default_rng(0), np.zeros(1)], ids=["run", "rng", "array"]
+)
+def test_code_that_reads_what_cannot_be_watched_runs_as_it_stands(unseen):
+    _, fast = both(Parts(), lambda x: x if unseen is not None else -x)
+    fast(inputs(1)[0])
+    assert fast.is_dropped
+
+
 @pytest.mark.parametrize(("calls", "after_an_update"), [(100, True), (CALLS_BETWEEN_CHECKS + 2, False)])
-def test_a_change_inside_another_object_shows_after_a_rollout_or_at_the_next_check(calls, after_an_update, capsys):
-    parts, settings = Parts(), {"scale": 1.0}
-    plain, fast = both(parts, lambda x: settings["scale"] * parts.linear(x))
+def test_a_change_elsewhere_shows_after_a_rollout_or_at_the_next_check(calls, after_an_update, capsys):
+    parts, other_module = Parts(), ModuleType("settings")
+    other_module.scale = 1.0
+    plain, fast = both(parts, lambda x: other_module.scale * parts.linear(x))
     for x in inputs(calls):
         fast(x)
-    settings["scale"] = 2.0
+    other_module.scale = 2.0
     if after_an_update:
         fast.note_update()
     assert np.array_equal(fast(x), plain(x))

@@ -3,7 +3,7 @@
 import random
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -48,6 +48,15 @@ def test_learn_raises_at_bad_input(script, flags, expected):
     with pytest.raises(BadInput, match=expected):
         script.module.learn(script.module.Args(**flags))
     assert not list(Path().iterdir())
+
+
+@one_script
+def test_the_defaults_of_a_subclass_count(script):
+    @dataclass
+    class Brief(script.module.Args):
+        total_timesteps: int = 512
+
+    assert script.module.learn(Brief(eval_episodes=1))["global_step"] == 512
 
 
 def test_the_folder_keeps_the_text_that_was_imported():

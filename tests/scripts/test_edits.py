@@ -104,15 +104,23 @@ def test_batch_norm_and_views_of_a_batch(name, old, compile):
 
 @both_ways
 def test_a_beta_policy_written_in_the_agent_is_the_one_that_plays(compile):
-    beta = "torch.distributions.Beta(*[2 + self.actor[1](seen).exp()] * 2)"
+    beta = "torch.distributions.Beta(*[2 + self.actor[1:](seen).exp()] * 2)"
     script = edited(
-        "ppo_continuous_action", {"Normal(self.actor[1](seen), self.log_std.exp(), validate_args=False)": beta}
+        "ppo_continuous_action", {"Normal(self.actor[1:](seen), self.log_std.exp(), validate_args=False)": beta}
     )
     probes.Shapes.seen.clear()
     script.train("probes:Shapes-v0", {"actions": "unit"}, compile=compile, num_steps=256, total_timesteps=1024)
     played = torch.tensor([action.item() for action in probes.Shapes.seen[:1024]])
     assert 0 < played.min() < played.max() < 1
     assert (played.mean(), played.std()) == pytest.approx((0.5, math.sqrt(1 / 28)), abs=0.02)  # those of Beta(3, 3)
+
+
+def test_a_layer_added_after_a_continuous_actor_takes_effect():
+    actor = "tanh_network(obs_size, action_size, output_gain=0.01)"
+    script = edited("ppo_continuous_action", {actor: f"{actor}, nn.Sigmoid()"})
+    probes.Shapes.seen.clear()
+    script.train("probes:Shapes-v0", {"actions": "unit"}, log_std_init=-9, total_timesteps=128)
+    assert [action.item() for action in probes.Shapes.seen[:128]] == pytest.approx([0.5] * 128, abs=0.02)
 
 
 DOUBLING = """class Doubling(gym.Wrapper):
@@ -147,6 +155,7 @@ def with_envs(expression):
     return edited("ppo", {"    return vectorize(make_env, args, evaluation)\n": f"{plain}    return {expression}\n"})
 
 
+OWN_KEY = "gym.wrappers.RecordEpisodeStatistics(bare[0](), stats_key='mine')"
 SAME_STEP = "autoreset_mode=gym.vector.AutoresetMode.SAME_STEP"
 
 
@@ -154,10 +163,11 @@ SAME_STEP = "autoreset_mode=gym.vector.AutoresetMode.SAME_STEP"
 @pytest.mark.parametrize(
     "expression",
     [
+        f"gym.vector.SyncVectorEnv([make_env] * args.num_envs, {SAME_STEP})",
         f"gym.vector.SyncVectorEnv(makers, {SAME_STEP})",
         f"gym.wrappers.vector.RecordEpisodeStatistics(gym.vector.SyncVectorEnv(bare, {SAME_STEP}))",
     ],
-    ids=["statistics of each", "statistics of all"],
+    ids=["the script's own", "statistics of each", "statistics of all"],
 )
 def test_a_plain_vector_environment_trains_and_says_that_a_resume_is_not_exact(expression, compile, capsys):
     script = with_envs(expression)
@@ -175,6 +185,7 @@ def test_a_plain_vector_environment_trains_and_says_that_a_resume_is_not_exact(e
         (f"gym.vector.SyncVectorEnv(bare, {SAME_STEP})", "RecordEpisodeStatistics"),
         (f"gym.vector.SyncVectorEnv(makers[:3], {SAME_STEP})", "built 3 environments and --num-envs is 4"),
         (f"gym.vector.SyncVectorEnv(makers, copy=False, {SAME_STEP})", "pass copy=True"),
+        (f"gym.vector.SyncVectorEnv([lambda: {OWN_KEY}] * 4, {SAME_STEP})", "leave out stats_key"),
         ("vectorize(bare[0], args, evaluation)", "RecordEpisodeStatistics"),
     ],
 )

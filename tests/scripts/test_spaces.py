@@ -45,7 +45,18 @@ def test_discrete_observations_become_one_hot(script):
 
 @one_script
 def test_fractions_are_kept_where_whole_numbers_were_declared(script):
-    assert script.module.make_envs(script.args(probes.Misdeclared, num_envs=1)).reset(seed=0)[0].tolist() == [[0.75]]
+    envs = script.module.make_envs(script.args(probes.Misdeclared, num_envs=1))
+    envs.reset(seed=0)
+    assert envs.step(np.array([0]))[0].tolist() == [[0.75]]
+
+
+@one_script
+def test_true_next_obs_of_a_dict(script):
+    obs = {"arm": {"angle": np.array([[1.0], [2.0]])}, "goal": np.array([3, 4])}
+    info = {"final_obs": [None, {"arm": {"angle": np.array([7.0])}, "goal": 8}]}
+    mended = script.module.true_next_obs(obs, info)
+    assert (mended["arm"]["angle"].tolist(), mended["goal"].tolist()) == ([[1], [7]], [3, 8])
+    assert script.module.true_next_obs(obs, {})["goal"] is obs["goal"]
 
 
 @scripts_where(

@@ -25,7 +25,7 @@ ON_POLICY = {
         ("args.gamma, args.q_lambda)", "0.0, args.q_lambda)"),
     ],
     "no bootstrap at a time limit": [(MASK, "next_values * ~(terminated | truncated)")],
-    "bootstraps from the reset": [(STORE, "next_obs"), ("true_next_parts(next_obs, info)", "next_obs")],
+    "bootstraps from the reset": [(STORE, "next_obs")],
     "no done mask": [(MASK, "next_values")],
     "time limit overrides termination": [(MASK, "next_values * (~terminated | truncated)")],
     "sum crosses time limits": [("_lambda * ~(terminated | truncated)", "_lambda * ~terminated")],

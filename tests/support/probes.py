@@ -135,7 +135,8 @@ class Costly(Constant):
         *outcome, _ = super().choose(choice)
         cost = [True, 1, np.float32(1.5), np.int64(2), 2.5][self.time - 1]
         anything = [None, "two", np.zeros(self.time), {"a": 1}, 3][self.np_random.integers(5)]
-        self.info.update(cost=cost, name="mine", anything=anything)
+        self.info.update(cost=cost, name="mine", anything=anything, totals="mine too")
+        self.info[7] = 7.0
         return *outcome, self.info
 
 
@@ -212,14 +213,18 @@ ACTION_SPACES = {
 
 
 class Misdeclared(Constant):
-    """Declares whole numbers, and returns fractions."""
+    """Declares whole numbers, and after its first step returns fractions."""
 
     def __init__(self, continuous=False):
         super().__init__(continuous)
         self.observation_space = spaces.Box(0, 9, (1,), np.int64)
 
     def begin(self):
-        return super().begin() * 0.75
+        return np.int64(super().begin())
+
+    def choose(self, choice):
+        obs, *rest = super().choose(choice)
+        return obs * 0.75, *rest
 
 
 class Shapes(gym.Env):

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("own_import_path", "quick_exports")
 
 FORWARD = "return self.policy(obs).mode + self.first_action"
 ACT = f"return {ACTIONS}, state"
-WRAPPERS = "return gym.wrappers.TransformObservation(gym.wrappers.FlattenObservation(env), np.float32, vectors)"
+WRAPPERS = "return gym.wrappers.TransformObservation(env, lambda obs: np.array(obs, np.float32).ravel(), vectors)"
 
 
 def exported(*flags):

@@ -66,9 +66,18 @@ def transform_duty(layer: Any) -> str:
         shape = layer.observation_space.shape
         if (function.func, function.keywords) == (cv2.resize, {"dsize": shape[::-1], "interpolation": cv2.INTER_AREA}):
             return shrinking(shape)
+    if flattens(function, layer.env.observation_space):
+        return "Flatten each observation into a float32 vector."
     if puts_channels_first(function, layer.env.observation_space):
         return "Put each image's channels first: (channels, height, width)."
     return unknown(layer)
+
+
+def flattens(function: Any, space: Any) -> bool:
+    with contextlib.suppress(Exception):  # a user's own function may not take what is made up here
+        numbers = np.arange(np.prod(space.shape), dtype=np.float32) * 0.75 - 300
+        return np.array_equal(function(numbers.reshape(space.shape).copy()), numbers)
+    return False
 
 
 def puts_channels_first(function: Any, space: Any) -> bool:
