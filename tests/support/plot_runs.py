@@ -15,7 +15,7 @@ def write_run(path, returns=(1,) * 10, script="ppo.py", source="pass\n", finishe
     folder = Path(path)
     folder.mkdir(parents=True)
     (folder / "args.json").write_text(json.dumps({"env_id": "A-v0", "seed": 1, "run_dir": str(path)} | flags))
-    (folder / "meta.json").write_text(json.dumps({"format": 1, "script": script}))
+    (folder / "meta.json").write_text(json.dumps({"format": 2, "script": script}))
     (folder / "script.py").write_text(source)
     with (folder / "metrics.jsonl").open("w") as file:
         for episode, score in enumerate(returns, start=1):

@@ -85,7 +85,7 @@ def test_the_manuals_program_plays_atari(monkeypatch, capsys):
     assert cli.main(["export", "run"]) == 0
     assert "Stack the latest 4 screens" in capsys.readouterr().out
     loaded, make, names = load_run("run"), gym.make, {}
-    monkeypatch.setattr(gym, "make", lambda *words, **keywords: make(*words, **keywords, max_episode_steps=100))
+    monkeypatch.setattr(gym, "make", lambda *words, **keywords: make(*words, **keywords | {"max_episode_steps": 100}))
     exec(manual_example("cv2"), names)
     brightest = np.maximum(*names["screens"][-2:])
     with closing(loaded.make_envs()) as envs:

@@ -134,7 +134,7 @@ def test_floats_in_labels_are_rounded_only_while_they_stay_distinct():
 
 
 def test_where_and_how_a_run_executes_does_not_split_a_variant():
-    from cleanrl.ppo import FREE_ON_RESUME
+    from onefile_runner.settings import FREE_ON_RESUME
 
     assert {"total_timesteps", "stop_return", "stop_patience"} == FREE_ON_RESUME - INCIDENTAL
     for seed in [1, 2]:
@@ -300,7 +300,7 @@ def test_bad_flags(capsys, words, expected):
 @pytest.mark.parametrize(
     ("name", "contents", "expected"),
     [
-        ("meta.json", json.dumps({"format": 2}), "upgrade"),
+        ("meta.json", json.dumps({"format": 99}), "upgrade"),
         ("args.json", "{", "cannot read"),
         ("metrics.jsonl", '{"charts/episodic_return": \n{}\n', "line 1"),
         ("metrics.jsonl", '{"charts/episodic_return": 1}\n', "without numbers"),
