@@ -18,7 +18,7 @@ from .errors import Stopped, require
 from .evaluation import FIRST_SEED, Evaluations
 from .files import write_json
 from .logs import Logs
-from .machine import prepare_device
+from .machine import limit_numpy_threads, prepare_device
 from .memory import require_room
 from .script import Script
 from .settings import Settings
@@ -40,6 +40,7 @@ class Guard:
         self.checkpoints: Checkpoints
 
         prepare_device(self.args)
+        limit_numpy_threads(self.args.num_threads)
         self.args.compile = choose_to_compile(self.args, script.compile_from_steps)
         if self.args.capture_video:
             require_video(script, self.args)

@@ -14,7 +14,6 @@ from .console import report, resume_command, say
 from .errors import BadInput, Stopped, WriteFailed, refusals
 from .flags import flags_set_in, read_command_line, read_table
 from .guard import Guard
-from .machine import numpy_threads
 from .memory import explaining_allocations
 from .script import Script
 from .settings import settle
@@ -44,7 +43,6 @@ class Launch:
             refusals(),
             explaining_allocations(args),
             killing_new_workers_on_failure(has_started=lambda: guard.run is not None),
-            numpy_threads(args.num_threads),
         ):
             try:
                 return self.script.learn(args, guard)

@@ -38,7 +38,7 @@ class Writer(SummaryWriter):
         self.direct_writer = FileWriter.__new__(FileWriter)  # its __init__ would start the thread
         self.direct_writer.event_writer = events
         super().__init__(events.get_logdir())
-        self.all_writers = {events.get_logdir(): self.direct_writer}
+        self.all_writers: Any = {events.get_logdir(): self.direct_writer}
 
     def _get_file_writer(self) -> FileWriter:
         return self.direct_writer

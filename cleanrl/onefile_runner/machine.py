@@ -1,6 +1,5 @@
 """What this machine has: its devices, its threads and its compiler."""
 
-import contextlib
 import importlib.util
 import os
 import shutil
@@ -30,11 +29,9 @@ def prepare_device(args: Any) -> None:
         torch.cuda.set_device(args.device)
 
 
-def numpy_threads(count: int) -> contextlib.AbstractContextManager:
-    """A clone runs on the packages that a script's docstring names, and threadpoolctl is not among them."""
-    if not importlib.util.find_spec("threadpoolctl"):
-        return contextlib.nullcontext()
-    return importlib.import_module("threadpoolctl").threadpool_limits(count, "blas")
+def limit_numpy_threads(count: int) -> None:
+    if importlib.util.find_spec("threadpoolctl"):  # a clone also runs on just the packages that a docstring names
+        importlib.import_module("threadpoolctl").threadpool_limits(count, "blas")
 
 
 def compiler_name() -> str:

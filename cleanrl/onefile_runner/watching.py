@@ -64,7 +64,8 @@ def watch_over(acting: Callable, run: Any, called: set[nn.Module], weights: list
     """
     holders = [module for module in run.agent.modules() if not called.isdisjoint(module.modules())]
     modules = {run.agent, *holders, *called}
-    tables, cells = {id(table): table for table in attributes_of(modules)}, []
+    tables: dict[int, Any] = {id(table): table for table in attributes_of(modules)}
+    cells: list[Any] = []
     scopes = [vars(module) for module in run.agent.modules()]
     scopes += [vars(kind) for module in run.agent.modules() for kind in type(module).__mro__ if is_the_users(kind)]
     pending, seen = [acting, *[type(module).forward for module in called]], {}

@@ -11,7 +11,7 @@ def killing_workers_on_failure(envs: Any) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        inner = getattr(envs, "unwrapped", None)
+        inner: Any = getattr(envs, "unwrapped", None)
         for worker in getattr(inner, "processes", []):
             worker.kill()
             inner.closed = True  # or closing it would wait for an answer

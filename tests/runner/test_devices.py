@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from catalog import checkpoint, every_script, every_script_but_quickly, logged
@@ -22,6 +22,11 @@ class Remote(torch.Tensor):
 
     def __init__(self, numbers):
         self.numbers = numbers
+
+    def numpy(self, force=False):
+        assert force, "a GPU's tensor must first be copied to the CPU"
+        with _disable_current_modes():
+            return self.numbers.detach().numpy().copy()
 
     @classmethod
     def __torch_dispatch__(cls, operation, types, args=(), kwargs=None):

@@ -122,7 +122,8 @@ def test_an_extended_run_goes_on_in_mid_episode(env_id, capsys):
 @every_script_but_quickly("ppo_lstm", "dqn_atari", "sac_her")
 @pytest.mark.parametrize(("env", "length"), [(probes.Hidden, 5), (probes.Curriculum, 4)])
 def test_hidden_state_restarts_episodes_and_says_so(script, env, length, capsys, monkeypatch):
-    before = checkpoint(script.train(env, {"length": length}, **script.hasty))["pieces"]
+    settings = script.hasty | script.only_known(anneal_lr=False)
+    before = checkpoint(script.train(env, {"length": length}, **settings))["pieces"]
     restored, start = {}, script.module.Run.start
 
     def noting(run, envs, **pieces):
@@ -132,7 +133,7 @@ def test_hidden_state_restarts_episodes_and_says_so(script, env, length, capsys,
         return obs
 
     monkeypatch.setattr(script.module.Run, "start", noting)
-    run = script.train(env, {"length": length}, resume=True, total_timesteps=384, **script.hasty)
+    run = script.train(env, {"length": length}, resume=True, total_timesteps=384, **settings)
     assert capsys.readouterr().out.count("episodes restart") == 1
     assert (restored["step"], result(run)["global_step"]) == (256, 384)
 
