@@ -94,7 +94,7 @@ def train(env_id, *flags, script="ppo", edits=None, folder="run"):
 
 
 def train_module(module, env_id, flags, folder):
-    small = [f"--{name}={value}" for name, value in SMALL.items() if hasattr(module.Args, name)]
+    small = [f"--{name}={value}" for name, value in SMALL.items() if name in vars(module.Args())]
     with contextlib.redirect_stdout(io.StringIO()):
         assert module.main([*small, "--env-id", env_id, "--run-dir", str(folder), *flags]) == 0
     return Path(folder)
