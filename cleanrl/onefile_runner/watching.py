@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable
+from functools import partial
 from numbers import Number
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any
@@ -82,6 +83,8 @@ def watch_over(acting: Callable, run: Any, called: set[nn.Module], weights: list
             pending += [scope[name] for scope in [value.__globals__, *scopes] for name in names if name in scope]
         elif isinstance(value, type) and is_the_users(value) and not issubclass(value, nn.Module):
             pending += [method for method in vars(value).values() if isinstance(method, FunctionType)]
+        elif isinstance(value, partial):
+            pending += [value.func, *value.args, *value.keywords.values()]
         elif value is run.args:
             tables[id(value)] = vars(value)
         elif isinstance(value, tuple | list | dict):

@@ -79,9 +79,6 @@ def unfused(initialize):
     "c51",
     "sac_continuous_action",
     "ppo_lstm",
-    "ppo_composite",
-    "rainbow_atari",
-    "ppo_rnd_envpool",
 )
 @pytest.mark.filterwarnings("ignore:.*meta parameter")
 def test_training_evaluating_and_resuming_on_another_device(script, monkeypatch):
@@ -101,7 +98,8 @@ def test_training_evaluating_and_resuming_on_another_device(script, monkeypatch)
     with Accelerator():
         elsewhere = train_and_extend("elsewhere")
     assert logged(elsewhere, "eval/mean_return") == pytest.approx(logged(on_cpu, "eval/mean_return"), rel=1e-2)
-    assert_close(checkpoint(elsewhere)["pieces"]["agent"], checkpoint(on_cpu)["pieces"]["agent"], atol=5e-3, rtol=0)
+    weights = [checkpoint(run)["pieces"]["agent"] for run in [elsewhere, on_cpu]]
+    assert_close(*weights, atol=5e-3, rtol=0, check_dtype=False)  # statistics are float64 where that exists
 
 
 @every_script

@@ -102,13 +102,18 @@ def test_a_gaussian_policy_takes_unbounded_actions_at_their_own_scale(script, ac
 
 @scripts_where(lambda script: script.has("autotune") and script.continuous, quick=["sac_continuous_action"])
 def test_the_temperature_does_not_depend_on_the_size_of_the_actions(script):
-    runs = [script.train(SHAPES, {"actions": size}, run_dir=size, total_timesteps=304) for size in ["narrow", "unit"]]
+    runs = [script.train(SHAPES, {"actions": size}, run_dir=size, total_timesteps=400) for size in ["narrow", "unit"]]
     narrow, unit = [logged(run, "losses/alpha") for run in runs]
     assert narrow == pytest.approx(unit, rel=1e-3)
     assert unit[-1] < unit[0] < 0.2
 
 
-@every_script_but_quickly(*vectors_and("ppo_atari_lstm", "rainbow_atari", "ppo_rnd_envpool", "ppg_procgen"))
+# One script for each kind of state that a resume must bring back.
+@every_script_but_quickly(
+    *("ppo", "a2c", "pqn", "dqn", "ppo_continuous_action", "ppo_continuous_action_sde", "ppo_lstm", "ppo_composite"),
+    *("sac_continuous_action", "td3_continuous_action", "mappo_pettingzoo"),
+    *("ppo_atari_lstm", "rainbow_atari", "ppo_rnd_envpool", "ppg_procgen"),
+)
 def test_a_loosely_written_environment_repeats_and_resumes(script, capsys):
     task = script.loose_task
     steady = script.hasty | script.only_known(anneal_lr=False, exploration_fraction=0, prioritized_replay_beta=1)
