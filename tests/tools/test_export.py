@@ -18,7 +18,6 @@ pytestmark = pytest.mark.usefixtures("own_import_path", "quick_exports")
 
 FORWARD = "return self.policy(obs).mode + self.first_action"
 ACT = f"return {ACTIONS}, state"
-WRAPPERS = "return gym.wrappers.TransformObservation(env, lambda obs: np.array(obs, np.float32).ravel(), vectors)"
 
 
 def exported(*flags):
@@ -111,7 +110,7 @@ def test_an_edited_agent_that_takes_a_dict_gets_one():
     space = spaces.Dict(goal=spaces.Box(-1, 1, (2,), np.float64), mask=spaces.MultiBinary(3))
     run = train(toy(space))
     edits = {
-        WRAPPERS: "return env",
+        "        vectors = ": "        return env\n        vectors = ",
         "(obs_size,) = envs.single_observation_space.shape": "obs_size = 5",
         FORWARD: "return self.actor(torch.cat([obs['goal'], obs['mask'].float()], -1)).argmax(-1)",
         ACT: "return self({key: torch.tensor(part).float() for key, part in obs.items()}).numpy(), state",

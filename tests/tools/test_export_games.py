@@ -126,6 +126,7 @@ def test_the_duties_are_known_and_the_same_as_for_a_run_of_format_1(script, is_o
         ("ppo_atari", "TransformObservation(env, np.invert, None)"),
         ("ppo_atari", "TransformObservation(env, partial(import_module('cv2').cvtColor, code=4), None)"),  # to BGR
         ("ppo_procgen", "TransformObservation(env, lambda image: 255 - image, None)"),
+        ("ppo_procgen", "TransformObservation(env, lambda image: image.clip(0, 9), None)"),
         ("ppo_procgen", "TransformAction(env, abs, None)"),
     ],
 )
@@ -138,9 +139,9 @@ def test_a_wrapper_added_to_a_pixel_script_is_named(script, wrapper, own_import_
 
 
 def test_flattening_to_float32_is_put_in_words():
-    assert duties_of(bundled("ppo")) == [
+    assert duties_of(bundled("ppo"), env_id="FrozenLake-v1") == [
         "Flatten each observation with gymnasium.spaces.flatten.",
-        "Convert each observation to float32.",
+        "Flatten each observation into a float32 vector.",
     ]
 
 

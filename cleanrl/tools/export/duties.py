@@ -5,7 +5,7 @@ A graph answers one observation. It cannot repeat an action, remember frames or 
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -58,32 +58,25 @@ def grey_stacks(count: int, shape: tuple[int, ...]) -> Iterator[str]:
 def transform_duty(layer: Any) -> str:
     """The scripts use Gymnasium's TransformObservation for several things, so it is known by its function."""
     function, cv2 = layer.func, sys.modules.get("cv2")
-    if function is np.float32:
-        return "Convert each observation to float32."
     if cv2 and isinstance(function, partial) and not function.args:
         if (function.func, function.keywords) == (cv2.cvtColor, {"code": cv2.COLOR_RGB2GRAY}):
             return GREYING
         shape = layer.observation_space.shape
         if (function.func, function.keywords) == (cv2.resize, {"dsize": shape[::-1], "interpolation": cv2.INTER_AREA}):
             return shrinking(shape)
-    if flattens(function, layer.env.observation_space):
-        return "Flatten each observation into a float32 vector."
-    if puts_channels_first(function, layer.env.observation_space):
+    rng, shape = np.random.default_rng(0), layer.env.observation_space.shape or ()
+    image = rng.integers(256, size=shape, dtype=np.uint8)
+    if gives(function, image, lambda: np.atleast_3d(image).transpose(2, 0, 1)):
         return "Put each image's channels first: (channels, height, width)."
+    numbers = np.asarray(1e30 * rng.normal(size=shape))  # so large that any clipping shows
+    if all(gives(function, obs, obs.astype(np.float32).ravel) for obs in [numbers, -numbers, image]):
+        return "Flatten each observation into a float32 vector."
     return unknown(layer)
 
 
-def flattens(function: Any, space: Any) -> bool:
-    with contextlib.suppress(Exception):  # a user's own function may not take what is made up here
-        numbers = np.arange(np.prod(space.shape), dtype=np.float32) * 0.75 - 300
-        return np.array_equal(function(numbers.reshape(space.shape).copy()), numbers)
-    return False
-
-
-def puts_channels_first(function: Any, space: Any) -> bool:
-    with contextlib.suppress(Exception):  # a user's own function may not take what is made up here
-        image = np.random.default_rng(0).integers(256, size=space.shape, dtype=np.uint8)
-        return np.array_equal(function(image.copy()), np.atleast_3d(image).transpose(2, 0, 1))
+def gives(function: Any, obs: np.ndarray, expected: Callable[[], np.ndarray]) -> bool:
+    with contextlib.suppress(Exception), np.errstate(all="ignore"):  # a user's own may not take what is made up here
+        return np.array_equal(function(obs.copy()), expected())
     return False
 
 
