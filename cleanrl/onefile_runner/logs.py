@@ -17,15 +17,32 @@ class EventFile:
 
     def __init__(self, file: BinaryIO) -> None:
         self.file, self.records = file, RecordWriter(file)
+        self.step, self.logged_at = 0, 0.0
+        self.scalars: dict[str, float] = {}  # of that step; one record for them all is several times faster
         self.add_event(Event(wall_time=time.time(), file_version="brain.Event:2"))
 
+    def add_scalar(self, tag: str, value: float, step: int) -> None:
+        if step != self.step or tag in self.scalars:
+            self.write_scalars()
+        self.step, self.logged_at, self.scalars[tag] = step, time.time(), value
+
+    def write_scalars(self) -> None:
+        if self.scalars:
+            event = Event(wall_time=self.logged_at, step=self.step)
+            for tag, value in self.scalars.items():
+                event.summary.value.add(tag=tag, simple_value=value)
+            self.scalars = {}
+            self.records.write(event.SerializeToString())
+
     def add_event(self, event: Any) -> None:
+        self.write_scalars()
         self.records.write(event.SerializeToString())
 
     def get_logdir(self) -> str:
         return os.path.dirname(self.file.name)
 
     def flush(self) -> None:
+        self.write_scalars()
         self.file.flush()
 
     close = flush  # the file is the run's to close
@@ -35,13 +52,19 @@ class Writer(SummaryWriter):
     """A script's `run.writer`: torch's own, but for where its events go."""
 
     def __init__(self, events: EventFile) -> None:
-        self.direct_writer = FileWriter.__new__(FileWriter)  # its __init__ would start the thread
+        self.events, self.direct_writer = events, FileWriter.__new__(FileWriter)  # its __init__ would start the thread
         self.direct_writer.event_writer = events
         super().__init__(events.get_logdir())
         self.all_writers: Any = {events.get_logdir(): self.direct_writer}
 
     def _get_file_writer(self) -> FileWriter:
         return self.direct_writer
+
+    def add_scalar(self, tag: str, scalar_value: Any, global_step: Any = None, *more: Any, **options: Any) -> None:
+        if type(scalar_value) is float and type(global_step) is int and not (more or options):
+            self.events.add_scalar(tag, scalar_value, global_step)
+        else:
+            super().add_scalar(tag, scalar_value, global_step, *more, **options)
 
 
 class Logs:
@@ -53,15 +76,16 @@ class Logs:
         # Each part of a run has its own event file, since an open TensorBoard loses its place in one that was cut.
         names = ["metrics.jsonl", f"events.out.tfevents.{time.time_ns()}.{run_id}"]
         self.sizes, self.files = sizes, [(folder / name).open("ab") for name in names]
-        self.writer = Writer(EventFile(self.files[1]))
+        self.events = EventFile(self.files[1])
+        self.writer = Writer(self.events)
 
     def add_row(self, step: int, seconds: float, values: dict[str, float]) -> None:
         row = {"global_step": step, "wall_seconds": round(seconds, 3), **values}
         self.files[0].write(json.dumps(row).encode() + b"\n")
 
     def flush(self) -> None:
-        for file in self.files:
-            file.flush()
+        self.files[0].flush()
+        self.events.flush()
 
     def sync(self) -> dict[str, int]:
         """Put the files on disk, and return their sizes."""
@@ -71,6 +95,6 @@ class Logs:
         return self.sizes | {Path(file.name).name: os.fstat(file.fileno()).st_size for file in self.files}
 
     def close(self) -> None:
-        for closable in [self.writer, *self.files]:
+        for closable in [self.events, self.writer, *self.files]:
             with contextlib.suppress(OSError):  # on a full disk, the first error has been reported
                 closable.close()  # type: ignore[attr-defined]
