@@ -1,5 +1,6 @@
 """Settings that hold for every test, and for every process that a test starts."""
 
+import gc
 import os
 import sys
 
@@ -16,8 +17,15 @@ os.environ.update(
     SDL_VIDEODRIVER="dummy",
     SDL_AUDIODRIVER="dummy",
 )
+os.environ["OMP_NUM_THREADS"] = "1"  # the tests run side by side, and idle threads spin
 for name in ["DISPLAY", "WAYLAND_DISPLAY", "AWS_PROFILE", "WANDB_API_KEY"]:
     os.environ.pop(name, None)
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector the millions of objects that imports have made."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

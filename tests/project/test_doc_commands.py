@@ -23,8 +23,9 @@ from cleanrl.tools.check.trials import as_flags
 from cleanrl.tools.launch import script_of
 from cleanrl.tools.scripts import load_script
 from cleanrl.tools.sync import MARKER
+from onefile_runner.flags import read_command_line
 
-QUICK_PAGES = ["README.md", "docs/index.md", "docs/environments.md", "docs/algorithms/mappo.md"]
+QUICK_PAGES = ["README.md", "docs/index.md"]
 
 # What is left out, by a pattern for the start of the command.
 NOT_RUN = {
@@ -109,7 +110,7 @@ def small_flags(script):
 
 def shortened(script, flags):
     """The flags of a command, for a small run. Atari's games are cut short too."""
-    typed = script.read_command_line(flags)  # first, or a small flag could hide a mistake in the one that it replaces
+    typed = read_command_line(script.Args, flags)  # first, or a small flag could hide a mistake in the one it replaces
     flags = [*flags, *small_flags(script)]
     if hasattr(script.Args, "frame_stack"):
         limit = "max_cycles" if hasattr(script, "load_parallel_env") else "max_episode_steps"

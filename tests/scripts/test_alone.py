@@ -80,7 +80,7 @@ def test_alone_it_learns_the_same_weights_bit_for_bit(script, capsys):
 
 @scripts_where(
     lambda script: script.pixels or script.many_agents or script.name == "sac_her",
-    quick=["ppo_atari", "ppo_atari_envpool", "mappo_pettingzoo"],
+    quick=["ppo_atari", "mappo_pettingzoo"],
 )
 def test_alone_it_finds_its_default_task(script, capsys):
     settings = {"env_id": script.module.Args.env_id, "env_kwargs": {}, "total_timesteps": 216}

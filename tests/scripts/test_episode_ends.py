@@ -54,7 +54,7 @@ def learns_the_value(script, ending):
 
 
 # The others take their targets from the same functions, and the tests below show what they pass to them.
-@every_script_but_quickly("ppo", "pqn", "dqn", "c51", "sac_continuous_action")
+@every_script_but_quickly("ppo", "dqn", "c51")
 @pytest.mark.parametrize("ending", ["time limit", pytest.param("termination", marks=pytest.mark.slow), "both at once"])
 def test_the_value_of_a_constant_reward(script, ending):
     assert learns_the_value(script, ending)
@@ -63,7 +63,7 @@ def test_the_value_of_a_constant_reward(script, ending):
 @pytest.mark.parametrize(
     ("name", "fault", "ending"),
     [
-        case(script.name, fault, ending, is_quick=script.name == "ppo")
+        case(script.name, fault, ending, is_quick=script.name == "dqn" and ending == "termination")
         for script in SCRIPTS
         for fault, ending in ENDING_OF_FAULT.items()
         if fault in faults_of(script)

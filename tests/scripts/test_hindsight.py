@@ -206,7 +206,8 @@ def test_a_resume_in_mid_episode_relabels_the_steps_from_before_it(capsys):
     assert checkpoint(resumed)["pieces"]["buffer"]["added"] == 64 + 4 * 60
 
 
-@pytest.mark.parametrize("seed", [1, *[pytest.param(seed, marks=pytest.mark.slow) for seed in (2, 3)]])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [1, 2, 3])
 def test_a_sparse_task_is_learned_with_relabelling_and_not_without(seed, monkeypatch):
     network = sac_her.relu_network  # a narrower one is enough, and faster
     monkeypatch.setattr(sac_her, "relu_network", lambda inputs, _, __, outputs: network(inputs, 64, 64, outputs))
