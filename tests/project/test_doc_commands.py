@@ -25,7 +25,7 @@ from cleanrl.tools.scripts import load_script
 from cleanrl.tools.sync import MARKER
 from onefile_runner.flags import read_command_line
 
-QUICK_PAGES = ["README.md", "docs/index.md"]
+QUICK_PAGES = ["docs/index.md"]
 
 # What is left out, by a pattern for the start of the command.
 NOT_RUN = {

@@ -203,7 +203,7 @@ def test_with_no_compiler_the_scripts_code_acts(monkeypatch):
 
 @scripts_where(
     lambda script: not script.pixels,
-    quick=["ppo", "dqn", "pqn", "ppo_continuous_action", "ppo_lstm", "sac_continuous_action"],
+    quick=["ppo", "dqn", "ppo_continuous_action", "sac_continuous_action"],
 )
 def test_an_accelerated_run_differs_only_by_rounding(script):
     task = ("Pendulum-v1" if script.continuous else "CartPole-v1", {"max_episode_steps": 20})

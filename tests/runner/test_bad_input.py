@@ -354,6 +354,7 @@ def test_a_buffer_beyond_the_jobs_memory(script, capsys, monkeypatch):
     assert "GB are left; lower it" in refusal(script, capsys)
 
 
+@pytest.mark.slow
 @one_script
 def test_a_real_process_prints_nothing_but_the_line(script):
     process = script.launch(["--env-id", "HalfCheetah-v4"])

@@ -27,7 +27,7 @@ def test_compiled_updates_match_eager_ones(script):
     assert 0 < difference_from_eager(script) < 0.005
 
 
-@every_script_but_quickly("ppo_continuous_action", "c51", "sac_continuous_action", "ppo_atari")
+@every_script_but_quickly("ppo_continuous_action", "sac_continuous_action")
 def test_traced_updates_match_eager_ones(script, monkeypatch):
     # All of compiling but the C++, which takes half a minute a script.
     compile = torch.compile
@@ -76,7 +76,7 @@ def test_bf16_does_not_round_large_values(script):
     assert 0 < (values - agent.value(obs)).abs().max() < 0.02
 
 
-@every_script
+@every_script_but_quickly("ppo", "sac_continuous_action", "ppo_atari", "rainbow_atari")
 def test_bf16_spares_the_output_layers_and_no_others(script):
     args = script.args()
     agent = script.module.Agent(args, script.module.make_envs(args, evaluation=True))

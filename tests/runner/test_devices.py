@@ -76,9 +76,7 @@ def unfused(initialize):
 
 @every_script_but_quickly(
     "ppo_continuous_action",
-    "c51",
     "sac_continuous_action",
-    "ppo_lstm",
 )
 @pytest.mark.filterwarnings("ignore:.*meta parameter")
 def test_training_evaluating_and_resuming_on_another_device(script, monkeypatch):

@@ -17,19 +17,21 @@ import probes
 from catalog import (
     BY_NAME,
     Script,
+    case,
     checkpoint,
     edited,
     every_script_but_quickly,
     logged,
     needs_compiler,
+    one_of_each_loop,
     one_script,
     result,
-    scripts_where,
 )
 from cleanrl.tools.run_folder import open_run
 from cleanrl.tools.scripts import load_script
 from same_runs import assert_same_pieces, assert_same_run
 
+PHYSICAL_TASKS = ["Ant-v5", "Hopper-v4", "LunarLanderContinuous-v3", "Pendulum-v1"]
 DOOMED = "probes:Doomed-v0"
 
 
@@ -80,7 +82,8 @@ def resume_after_each_kind_of_kill(script, compile):
     assert_same_run(whole, Path("run"))
 
 
-@scripts_where(lambda script: script.name in ("ppo", "sac_continuous_action"), quick=["ppo"])
+@pytest.mark.slow
+@one_of_each_loop
 def test_a_kill_from_outside_while_checkpoints_are_being_written(script):
     settings = {"total_timesteps": 640 if script.has("buffer_size") else 5120, "resume": True}
     whole = script.train(run_dir="whole", **settings)
@@ -96,6 +99,7 @@ def test_a_kill_from_outside_while_checkpoints_are_being_written(script):
     assert not list(Path("run").glob("*.partial"))
 
 
+@pytest.mark.slow
 @one_script
 def test_ctrl_c_saves_with_a_users_module_in_worker_processes(script):
     shutil.copy(probes.__file__, "my_envs.py")
@@ -108,7 +112,7 @@ def test_ctrl_c_saves_with_a_users_module_in_worker_processes(script):
     assert_same_run(script.train("CartPole-v1", num_envs=2, run_dir="whole"), Path("run"))
 
 
-@pytest.mark.parametrize("env_id", ["Ant-v5", "Hopper-v4", "LunarLanderContinuous-v3", "Pendulum-v1"])
+@pytest.mark.parametrize("env_id", [case(name, is_quick=name == "Ant-v5") for name in PHYSICAL_TASKS])
 def test_an_extended_run_goes_on_in_mid_episode(env_id, capsys):
     script, settings = BY_NAME["ppo_continuous_action"], {"num_envs": 1, "num_steps": 250, "anneal_lr": False}
     task = (env_id, {"max_episode_steps": 150})
@@ -162,6 +166,7 @@ def test_a_full_disk_leaves_the_earlier_checkpoint(script, capsys, monkeypatch):
     assert result(script.train(resume=True, total_timesteps=384))["global_step"] == 384
 
 
+@pytest.mark.slow
 @one_script
 def test_a_log_that_outgrows_its_quota(script):
     def limit_files():
@@ -215,6 +220,7 @@ def test_a_checkpoint_before_the_first_step_resumes_exactly(monkeypatch):
     assert_same_run(whole, script.train(resume=True))
 
 
+@pytest.mark.slow
 @one_script
 def test_a_hang_up_saves(script):
     process = script.launch(
@@ -236,9 +242,10 @@ def test_a_run_moves_to_a_machine_without_its_gpu_and_compiler(script, monkeypat
         assert (open_run(words[1]).args["device"], open_run(words[1]).args["compile"]) == ("cpu", False)
 
 
+@pytest.mark.slow
 @one_script
 @needs_compiler
-@pytest.mark.parametrize("compile", [None, pytest.param(True, marks=pytest.mark.slow)])  # acting needs it too
+@pytest.mark.parametrize("compile", [None, True])  # acting needs it too
 def test_ctrl_c_does_not_reach_the_compiler(script, compile):
     # This compiler presses Ctrl-C whenever it is called.
     Path("g++").write_text(

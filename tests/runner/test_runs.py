@@ -77,7 +77,7 @@ def test_launches_in_one_second_get_flat_folders_of_their_own(script, monkeypatc
     assert len(list(Path("runs").glob("*/result.json"))) == 2
 
 
-@every_script
+@each_family
 def test_no_stream_is_shared_between_seeds_environments_episodes_or_evaluation(script, monkeypatch):
     starts, begin = [], tasks.Walk.begin
 
@@ -95,7 +95,7 @@ def test_no_stream_is_shared_between_seeds_environments_episodes_or_evaluation(s
     assert len(set(starts)) == len(starts) >= 2 * (4 + 4 + 1 + 1)
 
 
-@each_family
+@every_script_but_quickly("ppo", "dqn")
 def test_a_seed_gives_one_run_and_zero_is_a_seed(script):
     seeds = {"first": 0, "again": 0, "other": 1}
     first, again, other = [script.train(seed=seed, run_dir=name, **script.hasty) for name, seed in seeds.items()]
@@ -103,7 +103,7 @@ def test_a_seed_gives_one_run_and_zero_is_a_seed(script):
     assert first_difference(first, other) is not None
 
 
-@every_script_but_quickly("ppo_lstm", "sac_continuous_action", "rainbow_atari", "ppo_procgen")
+@every_script_but_quickly("ppo_lstm", "rainbow_atari")
 def test_evaluation_does_not_change_what_is_learned(script):
     task = script.loose_task
     plain, watched = [
@@ -113,7 +113,8 @@ def test_evaluation_does_not_change_what_is_learned(script):
     assert_close(torch.load(plain / "model.pt"), torch.load(watched / "model.pt"), rtol=0, atol=0)
 
 
-@every_script_but_quickly("ppo_continuous_action")
+@pytest.mark.slow
+@every_script
 def test_saved_weights_repeat_their_scores_in_a_new_process(script):
     run = script.train(probes.Lottery, total_timesteps=384, eval_frequency=128, eval_episodes=6)
     program = """
@@ -139,12 +140,13 @@ def test_short_episodes_are_not_over_counted(script):
     assert np.mean(returns > 50) == pytest.approx(0.5, abs=0.15)
 
 
+@pytest.mark.slow
 @one_script
 def test_evaluation_ends_where_an_episode_does_not(script):
     assert result(script.train(probes.Constant, {"length": -1}))["eval_returns"] == [27_000]
 
 
-@one_of_each_loop
+@scripts_where(lambda script: script.name in ("ppo", "dqn"))
 def test_stopping_early(script, capsys):
     settings = {"total_timesteps": 1280, "eval_frequency": 128}
     assert result(script.train(probes.Constant, stop_return=5, run_dir="target", **settings))["global_step"] == 128
@@ -154,7 +156,7 @@ def test_stopping_early(script, capsys):
     assert result(script.train(probes.Constant, stop_patience=3, resume=True, **settings))["global_step"] == 512
 
 
-@one_of_each_loop
+@one_script
 def test_a_run_that_stopped_early_says_how_to_go_on(script, capsys):
     script.train(probes.Constant, stop_return=5, eval_frequency=128)
     assert script.module.main(shlex.split(re.search(r"Train further: +(.*)", capsys.readouterr().out)[1])[2:]) == 0
@@ -168,6 +170,7 @@ def test_an_evaluation_that_falls_just_past_the_last_step_still_happens(script):
     assert result(run)["best_eval_returns"] == result(run)["eval_returns"]
 
 
+@pytest.mark.slow
 @one_script
 def test_a_run_outlives_the_reader_of_its_output(script):
     process = script.launch(script.flags())
@@ -184,7 +187,7 @@ def test_init_from(script):
         assert_close(*[list(script.load(run)[0].parameters()) for run in [first, second]])
 
 
-@one_of_each_loop
+@one_script
 def test_a_log_file_gets_a_few_plain_lines_and_the_next_command_works(script, capsys, monkeypatch):
     clock = iter(range(10**9))
     monkeypatch.setattr(script.module.time, "monotonic", lambda: next(clock))
@@ -198,6 +201,7 @@ def test_a_log_file_gets_a_few_plain_lines_and_the_next_command_works(script, ca
     assert result(run)["global_step"] == 768
 
 
+@pytest.mark.slow
 @one_script
 def test_a_terminal_gets_a_progress_bar(script):
     screen, terminal = pty.openpty()
@@ -212,7 +216,8 @@ def test_a_terminal_gets_a_progress_bar(script):
     assert re.search(r"\d+%\|.*<\d\d:\d\d, *[\d.]+step/s, return 5.0", shown.decode())
 
 
-@scripts_where(lambda script: script.name in ("ppo_continuous_action", "dqn"), quick=["dqn"])
+@pytest.mark.slow
+@scripts_where(lambda script: script.name in ("ppo_continuous_action", "dqn"))
 @pytest.mark.parametrize("length", [5, -1])
 def test_memory_stays_flat(script, length, monkeypatch):
     in_use, keep_going = {}, script.module.Run.keep_going

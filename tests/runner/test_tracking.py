@@ -88,7 +88,8 @@ def test_videos_of_an_environment_with_no_frame_rate(script):
         assert white_share == pytest.approx(np.arange(1, 6) * 8 / 47, abs=0.03)
 
 
-@scripts_where(lambda script: script.name in ("ppo", "ppo_continuous_action"), quick=["ppo_continuous_action"])
+@pytest.mark.slow
+@scripts_where(lambda script: script.name in ("ppo", "ppo_continuous_action"))
 def test_real_environments_are_filmed_with_no_display(script):
     if script.continuous and not (ctypes.util.find_library("OSMesa")):
         pytest.skip("needs software rendering: apt install libosmesa6")

@@ -78,10 +78,8 @@ def test_alone_it_learns_the_same_weights_bit_for_bit(script, capsys):
     assert_same_alone(script, capsys, **settings, **script.hasty)
 
 
-@scripts_where(
-    lambda script: script.pixels or script.many_agents or script.name == "sac_her",
-    quick=["ppo_atari", "mappo_pettingzoo"],
-)
+@pytest.mark.slow
+@scripts_where(lambda script: script.pixels or script.many_agents or script.name == "sac_her")
 def test_alone_it_finds_its_default_task(script, capsys):
     settings = {"env_id": script.module.Args.env_id, "env_kwargs": {}, "total_timesteps": 216}
     assert_same_alone(script, capsys, **script.real_task() if script.pixels else settings | script.hasty)

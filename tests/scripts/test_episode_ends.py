@@ -54,7 +54,7 @@ def learns_the_value(script, ending):
 
 
 # The others take their targets from the same functions, and the tests below show what they pass to them.
-@every_script_but_quickly("ppo", "dqn", "c51")
+@every_script_but_quickly("ppo", "dqn")
 @pytest.mark.parametrize("ending", ["time limit", pytest.param("termination", marks=pytest.mark.slow), "both at once"])
 def test_the_value_of_a_constant_reward(script, ending):
     assert learns_the_value(script, ending)

@@ -9,6 +9,7 @@ import torch
 import probes
 from catalog import (
     BY_NAME,
+    FAMILIES,
     checkpoint,
     each_family,
     logged,
@@ -17,14 +18,13 @@ from catalog import (
     scripts_where,
     scripts_with,
     spy_on,
-    vectors_and,
 )
 
 # Four rollouts of 16 gradient steps each.
 FOUR_ROLLOUTS = {"num_steps": 8, "total_timesteps": 128}
 
 
-@scripts_with("num_minibatches", quick=vectors_and("ppo_atari"))
+@scripts_with("num_minibatches", quick=FAMILIES)
 @pytest.mark.parametrize(("num_steps", "num_minibatches"), [(9, 4), (5, 4), (1, 1)])
 def test_uneven_and_one_sample_minibatches(script, num_steps, num_minibatches):
     size = {"num_envs": script.fewest_envs, "total_timesteps": 2 * num_steps * script.fewest_envs}
@@ -38,7 +38,7 @@ def test_a_reward_that_is_not_finite_stops_the_run(script, capsys):
     assert_stops(script, "reward", "the rewards .*nan" if script.many_agents else "a reward of nan", capsys)
 
 
-@scripts_where(lambda script: not script.pixels)  # a byte is always finite
+@scripts_where(lambda script: not script.pixels, quick=FAMILIES)  # a byte is always finite
 def test_an_observation_that_is_not_finite_stops_the_run(script, capsys):
     assert_stops(script, "observation", "an observation with inf", capsys)
 
@@ -48,6 +48,7 @@ def test_an_observation_that_is_not_finite_stops_the_run(script, capsys):
     lambda script: (
         script.name not in ("c51", "tqc_continuous_action") and not script.clips_rewards and not script.pixels
     ),
+    quick=FAMILIES,
 )
 def test_a_loss_that_diverges_stops_the_run(script, capsys):
     unscaled = script.only_known(norm_reward=False, norm_value=False)
@@ -78,7 +79,7 @@ def test_an_exception_in_the_users_environment_keeps_its_traceback(script):
         script.main(probes.Faulty, {"fault": "exception"}, total_timesteps=1024)
 
 
-@scripts_where(lambda script: script.has("train_frequency") or script.has("update_frequency"), quick=vectors_and())
+@scripts_where(lambda script: script.has("train_frequency") or script.has("update_frequency"), quick=FAMILIES)
 def test_periods_hold_when_they_do_not_divide_each_other(script, monkeypatch):
     target_updates = spy_on(monkeypatch, script.module, "move_towards")
     periods = script.hasty | script.only_known(target_network_frequency=501, train_frequency=10, update_frequency=10)
@@ -87,7 +88,7 @@ def test_periods_hold_when_they_do_not_divide_each_other(script, monkeypatch):
     assert set(optimizer_steps(run)) == {300}
 
 
-@scripts_with("gradient_steps", quick=vectors_and("dqn_atari"))
+@scripts_with("gradient_steps", quick=[*FAMILIES, "dqn_atari"])
 @pytest.mark.parametrize("num_envs", [1, pytest.param(3, marks=pytest.mark.slow), 7])
 @pytest.mark.parametrize("gradient_steps", [1, 2])
 def test_updates_per_step_do_not_depend_on_the_number_of_environments(script, num_envs, gradient_steps, monkeypatch):
@@ -105,14 +106,14 @@ def test_updates_per_step_do_not_depend_on_the_number_of_environments(script, nu
         assert len(target_updates) == 10 * targets * (1 if script.has("train_frequency") else gradient_steps)
 
 
-@scripts_with("anneal_lr", quick=vectors_and("ppo_atari", "pqn_atari_envpool"))
+@scripts_with("anneal_lr", quick=[*FAMILIES, "pqn_atari_envpool"])
 @pytest.mark.parametrize("anneal", [True, False])
 def test_annealing_the_learning_rate(script, anneal):
     run = script.train(anneal_lr=anneal, learning_rate=0.004, **FOUR_ROLLOUTS, **script.hasty)
     assert logged(run, "charts/learning_rate") == pytest.approx([0.004, 0.003, 0.002, 0.001] if anneal else [0.004] * 4)
 
 
-@scripts_with("anneal_clip", quick=vectors_and())
+@scripts_with("anneal_clip", quick=FAMILIES)
 @pytest.mark.parametrize("anneal", [True, False])
 def test_annealing_the_clip(script, anneal, monkeypatch):
     updates = spy_on(monkeypatch, script.module, "clipped_policy_loss")
@@ -121,7 +122,7 @@ def test_annealing_the_clip(script, anneal, monkeypatch):
     assert [clip.item() for *_, clip in updates[::16]] == pytest.approx([0.2 * share for share in shares])
 
 
-@scripts_with("clip_coef", quick=vectors_and("ppo_atari", "ppo_atari_lstm", "ppo_pettingzoo_ma_atari"))
+@scripts_with("clip_coef", quick=[*FAMILIES, "ppo_atari_lstm", "ppo_pettingzoo_ma_atari"])
 def test_the_first_ratio_of_every_update_is_one(script, monkeypatch):
     updates = spy_on(monkeypatch, script.module, "clipped_policy_loss")
     script.train(**FOUR_ROLLOUTS, **script.only_known(rpo_alpha=0, n_iteration=2))
@@ -130,7 +131,7 @@ def test_the_first_ratio_of_every_update_is_one(script, monkeypatch):
     assert not torch.allclose(updates[-1][0], torch.tensor(1.0))
 
 
-@scripts_with("target_kl", quick=vectors_and())
+@scripts_with("target_kl", quick=FAMILIES)
 def test_target_kl_ends_an_update_after_the_epoch_that_passes_it(script):
     assert optimizer_steps(script.train(target_kl=1e-12, run_dir="strict", **FOUR_ROLLOUTS))[0] == 4 * 4
     assert optimizer_steps(script.train(target_kl=100, run_dir="lax", **FOUR_ROLLOUTS))[0] == 4 * 4 * 4

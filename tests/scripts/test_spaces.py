@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import probes
-from catalog import every_script_but_quickly, logged, one_script, result, scripts_where, vectors_and
+from catalog import FAMILIES, every_script_but_quickly, logged, one_script, result, scripts_where, vectors_and
 from cleanrl.tools.check.trials import first_difference
 
 SHAPES = "probes:Shapes-v0"
@@ -59,9 +59,7 @@ def test_true_next_obs_of_a_dict(script):
     assert script.module.true_next_obs(obs, {})["goal"] is obs["goal"]
 
 
-@scripts_where(
-    lambda script: not script.continuous, quick=vectors_and("ppo_atari", "dqn_atari", "ppo_pettingzoo_ma_atari")
-)
+@scripts_where(lambda script: not script.continuous, quick=vectors_and("ppo_atari"))
 @pytest.mark.parametrize(("actions", "expected"), [("discrete", {-1, 0, 1}), ("single", {0})])
 def test_every_discrete_action_is_reached_and_no_other(script, actions, expected):
     short = script.hasty | script.only_known(num_steps=16, learning_starts=56, exploration_fraction=1)
@@ -69,7 +67,7 @@ def test_every_discrete_action_is_reached_and_no_other(script, actions, expected
     assert set(actions_taken(script, actions, total_timesteps=64, **short)) == expected
 
 
-@scripts_where(lambda script: hasattr(script.module, "Rescale") or script.name == "mappo_pettingzoo")
+@scripts_where(lambda script: hasattr(script.module, "Rescale") or script.name == "mappo_pettingzoo", quick=FAMILIES)
 @pytest.mark.parametrize("actions", ["uneven", "float64", "matrix", "scalar"])
 def test_actions_span_each_dimension_and_stay_inside(script, actions):
     settings = script.only_known(learning_starts=248) | script.hasty
@@ -110,9 +108,8 @@ def test_the_temperature_does_not_depend_on_the_size_of_the_actions(script):
 
 # One script for each kind of state that a resume must bring back.
 @every_script_but_quickly(
-    *("ppo", "a2c", "pqn", "dqn", "ppo_continuous_action", "ppo_continuous_action_sde", "ppo_lstm", "ppo_composite"),
-    *("sac_continuous_action", "td3_continuous_action", "mappo_pettingzoo"),
-    *("ppo_atari_lstm", "rainbow_atari", "ppo_rnd_envpool", "ppg_procgen"),
+    *("ppo", "pqn", "dqn", "ppo_continuous_action_sde", "ppo_lstm", "ppo_composite", "td3_continuous_action"),
+    *("mappo_pettingzoo", "rainbow_atari"),
 )
 def test_a_loosely_written_environment_repeats_and_resumes(script, capsys):
     task = script.loose_task

@@ -71,6 +71,7 @@ def test_each_fault_breaks_the_property_named_for_it(name, fault, own_import_pat
     assert symptom
 
 
+@pytest.mark.slow
 @mutants(is_quick=lambda name, fault: (name, fault) == ("ppo", "sum crosses time limits"))
 def test_a_fault_gets_its_diagnosis_and_no_other(name, fault, capsys):
     path = plant(name, fault)
@@ -114,6 +115,7 @@ def test_a_diagnostic_that_is_nan_in_both_runs_is_no_difference():
     assert first_difference(Path("one"), Path("other")) == "charts/episodic_return differs at step 200"
 
 
+@pytest.mark.slow
 def test_a_crash_shows_its_traceback_and_options_reach_the_trials(capsys):
     source = BY_NAME["ppo"].path.read_text()
     Path("my ppo.py").write_text(source.replace("        return run.finish()\n", "        run.finish()['oops']\n"))

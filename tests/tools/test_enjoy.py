@@ -74,6 +74,7 @@ def test_every_script_opens_without_trust_and_repeats_its_final_returns(script, 
     assert returns_in(capsys.readouterr().out) == final_returns(run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", cases(GAME_SCRIPTS, quick=["ppo_procgen", "ppo_pettingzoo_ma_atari", "ppo_atari"]))
 def test_every_game_opens_without_trust_and_is_filmed(script, capsys):
     run = train_briefly(script)

@@ -80,6 +80,7 @@ def test_the_file_acts_as_the_agent_on_what_make_envs_shows(script, capsys):
     np.testing.assert_array_equal(policy(inputs)["action"], expected)
 
 
+@pytest.mark.slow
 def test_the_manuals_program_plays_atari(monkeypatch, capsys):
     train_briefly("ppo_atari", env_id="ALE/Pong-v5")
     assert cli.main(["export", "run"]) == 0

@@ -286,6 +286,7 @@ def test_a_second_ctrl_c_kills_a_run_that_does_not_stop():
     assert not is_alive(starts(folder)[0]["pid"])
 
 
+@pytest.mark.slow
 def test_a_real_script_that_is_stopped_ends_with_the_weights_of_one_that_was_not():
     command = "python " + shutil.copy(REPOSITORY / "cleanrl/ppo.py", "my_ppo.py")
     flags = shlex.split("--total-timesteps 8192 --eval-episodes 1")

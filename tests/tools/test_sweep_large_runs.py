@@ -90,6 +90,7 @@ def test_torchrun_flags_that_do_not_suit_a_sweep(capsys, flags, complaint):
     assert_refused(capsys, words_for(f"torchrun {flags} s.py"), complaint)
 
 
+@pytest.mark.slow
 def test_a_run_under_torchrun_stops_and_resumes():
     Path("hold").touch()
     words = words_for("torchrun s.py --hold-while hold")

@@ -175,6 +175,7 @@ def test_a_job_near_its_time_limit_saves_requeues_and_resumes(on_slurm, warner):
     assert re.search(r"Restarts=1\b", slurm("scontrol", "show", "job", job))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "partition", [pytest.param("main", marks=pytest.mark.slow), "gentle"]
 )  # the last has a grace time
