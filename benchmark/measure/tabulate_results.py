@@ -95,6 +95,13 @@ def wall_time_row(summary: Summary, peer: Summary) -> dict[str, str]:
     }
 
 
+def rerun_row(summary: Summary, earlier: Summary) -> dict[str, str]:
+    """Runs of today's script, beside the training returns of the row that they repeat."""
+    row = score_row(summary)
+    del row["Published"]
+    return row | {"Training, format 1": training_cell(earlier)}
+
+
 def table_of(summary: Summary) -> str:
     if summary["flags"].startswith("--config"):
         return "tuned"
@@ -108,6 +115,9 @@ def tables() -> dict[str, list[dict[str, str]]]:
     rows: dict[str, list[dict[str, str]]] = {}
     for summary in summaries:
         rows.setdefault(table_of(summary), []).append(score_row(summary))
+    reruns = [(load(f"reruns/{path.stem}"), load(path.stem)) for path in RESULTS.glob("reruns/*.json")]
+    reruns.sort(key=lambda pair: (task(pair[0]), pair[0]["script"]))
+    rows["reruns"] = [rerun_row(*pair) for pair in reruns]
     for panel in WALL_TIME_PANELS:
         ours, peer = map(load, panel)
         rows.setdefault("wall-time", []).extend([wall_time_row(ours, peer), wall_time_row(peer, peer)])
