@@ -3,8 +3,10 @@
 import json
 import os
 import re
+import statistics
 import subprocess
 import sys
+import textwrap
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -199,3 +201,13 @@ def test_a_panel_for_each_task_shows_every_seed_with_the_command_and_the_referen
     for words in ["python c51.py --env-id mine:B-v0", "published for c51", "published for dqn"]:
         assert words in page.text
     assert re.findall(r"Nothing has been measured for (\w+)", page.text) == ["pqn"]
+
+
+def test_the_readme_shows_ppos_loop_and_the_scripts_lengths():
+    readme, source = (ROOT / "README.md").read_text(), (ROOT / "cleanrl/ppo.py").read_text()
+    loop = source[source.index("    while run.keep_going") : source.index("\n\n\n# ----")]
+    assert textwrap.dedent(loop) in readme
+    lengths = {path.stem: len(path.read_text().splitlines()) for path in bundled_scripts()}
+    stated = re.search(r"`ppo.py` has (\d+) lines.*?(\d+)\. The median script has (\d+), and the longest (\d+)", readme)
+    actual = [lengths["ppo"], lengths["ppo_atari"], statistics.median(lengths.values()), max(lengths.values())]
+    assert [int(number) for number in stated.groups()] == pytest.approx(actual, abs=0.5)

@@ -11,7 +11,7 @@ from cleanrl.tools.cli import main
 from cleanrl.tools.scripts import load_script
 from cleanrl.tools.sync import read_script, shared_definitions
 from released import released_path
-from scratch_folder import edit, refusal_of
+from scratch_folder import edit
 
 COPIED = [BY_NAME[name] for name in ["ppo", "ppo_continuous_action", "dqn", "sac_continuous_action"]]
 
@@ -90,13 +90,16 @@ def test_a_local_variable_does_not_fetch_the_function_of_its_name(copies):
     assert Path("dqn.py").read_text() == BY_NAME["dqn"].path.read_text().replace("See the curves", "See the plots")
 
 
-def test_a_copy_of_format_1_is_left_alone_and_changes_no_other(copies, capsys):
+def test_a_copy_of_format_1_is_left_alone_and_synced_only_with_its_kind(copies, capsys):
     old = Path(shutil.copy(released_path("ppo"), "my_old_ppo.py"))
     edit("ppo.py", {"Generalised advantage": "Generalized advantage", "See the curves": "See the plots"})
     assert main(["sync", "ppo.py"]) == 0
     assert old.name not in capsys.readouterr().out
     assert old.read_bytes() == released_path("ppo").read_bytes()
-    assert "name a script of this release" in refusal_of(main, ["sync", old.name], capsys)
+    other, todays = Path(shutil.copy(released_path("dqn"), "my_old_dqn.py")), Path("dqn.py").read_text()
+    edit(old, {"See the curves": "See the lines"})
+    assert main(["sync", old.name]) == 0
+    assert ("See the lines" in other.read_text(), Path("dqn.py").read_text()) == (True, todays)
 
 
 @pytest.mark.parametrize("name", ["absent.py", "plain.py", "ppo.py"])
