@@ -209,10 +209,10 @@ class ReplayBuffer:
 
     def add(self, *step: np.ndarray) -> None:
         """Store one step of all environments: an array for each field of `Transitions`."""
-        rows = np.arange(self.added, self.added + len(step[0])) % self.capacity
-        for column, values in zip(self.columns, step, strict=True):
-            column[rows] = values
-        self.added += len(rows)
+        for env in range(len(step[0])):
+            for column, values in zip(self.columns, step, strict=True):
+                column[self.added % self.capacity] = values[env]
+            self.added += 1
 
     def sample(self, count: int, rng: np.random.Generator, device: torch.device) -> Transitions:
         rows = rng.integers(min(self.added, self.capacity), size=count)
