@@ -69,7 +69,8 @@ def transform_duty(layer: Any) -> str:
     if gives(function, image, lambda: np.atleast_3d(image).transpose(2, 0, 1)):
         return "Put each image's channels first: (channels, height, width)."
     numbers = np.asarray(1e30 * rng.normal(size=shape))  # so large that any clipping shows
-    if all(gives(function, obs, obs.astype(np.float32).ravel) for obs in [numbers, -numbers, image]):
+    samples: list[np.ndarray] = [numbers, -numbers, image]
+    if all(gives(function, obs, obs.astype(np.float32).ravel) for obs in samples):
         return "Flatten each observation into a float32 vector."
     return unknown(layer)
 
