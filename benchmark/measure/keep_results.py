@@ -86,6 +86,8 @@ def program(run: RunFolder) -> str:
     script, ranks = Path(run.meta["script"]), run.args.get("world_size") or 1
     if "peer" in run.meta:
         return f"python benchmark/measure/train_peer.py {script.stem}"
+    if Path(run.meta["command"][0]).name == "emulate_bfloat16.py":
+        return f"python benchmark/measure/emulate_bfloat16.py {script.stem}"
     return (
         f"torchrun --standalone --nproc-per-node {ranks} cleanrl/{script}" if ranks > 1 else f"python cleanrl/{script}"
     )
