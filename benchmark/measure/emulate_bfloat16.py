@@ -39,7 +39,7 @@ def main(words: list[str]) -> int:
     name, *flags = words
     script = importlib.import_module(f"cleanrl.{name}")
     _library = replace_products()
-    return script.main([*flags, "--bf16"])
+    return script.main([*flags, "--bf16", "--no-compile"])  # compiled code calls the forms with `out`
 
 
 if __name__ == "__main__":

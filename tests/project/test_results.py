@@ -71,7 +71,7 @@ def test_a_run_with_emulated_bfloat16_says_so_in_its_command(monkeypatch):
     monkeypatch.setattr("sys.argv", ["benchmark/measure/emulate_bfloat16.py"])
     assert importlib.import_module("emulate_bfloat16").main(["ppo", *short, "--run-dir", "run"]) == 0
     words = importlib.import_module("keep_results").summarize([Path("run")])["command"].split()
-    assert words[1:] == [*sys.argv, "ppo", "--env-id", "CartPole-v1", *short, "--bf16", "true"]
+    assert words[1:] == [*sys.argv, "ppo", "--env-id", "CartPole-v1", *short, "--bf16", "true", "--no-compile"]
 
 
 def test_random_play_takes_the_scripts_flags():
