@@ -38,7 +38,7 @@ def main(words: list[str]) -> int:
         raise SystemExit(__doc__)
     name, *flags = words
     script = importlib.import_module(f"cleanrl.{name}")
-    _library = replace_products()
+    _library = replace_products()  # held until the run ends
     return script.main([*flags, "--bf16", "--no-compile"])  # compiled code calls the forms with `out`
 
 

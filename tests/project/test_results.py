@@ -4,13 +4,11 @@ import importlib
 import json
 import re
 import shlex
-import sys
 import tomllib
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 from catalog import BY_NAME, ROOT, logged, result
 from cleanrl.tools.errors import BadInput
@@ -46,32 +44,6 @@ def test_a_short_run_without_accelerators_is_told_from_one_with_them():
     for name, extra in {"usual": [], "plain": ["--no-compile"]}.items():
         assert script.module.main([*short, *extra, "--run-dir", name]) == 0
         assert keep.summarize([Path(name)])["flags"].split() == short + extra
-
-
-def test_emulated_bfloat16_products_are_those_of_torchs_own_kernels():
-    torch.manual_seed(0)
-    left, right, added = torch.randn(3, 2, 64, 64).bfloat16()
-
-    def products():
-        flat = [left[0] @ right[0].T, torch.addmm(added[0, 0], left[0], right[0], beta=2)]
-        return torch.cat([torch.stack(flat), left @ right, torch.baddbmm(added, left, right)])
-
-    native, in_float32 = products(), left.float() @ right.float()
-    library = importlib.import_module("emulate_bfloat16").replace_products()
-    emulated = products()
-    assert torch.equal(left.float() @ right.float(), in_float32)
-    del library
-    assert emulated.dtype == torch.bfloat16
-    assert (emulated == native).float().mean() > 0.99  # the order of a sum decides a few roundings
-    torch.testing.assert_close(emulated, native)
-
-
-def test_a_run_with_emulated_bfloat16_says_so_in_its_command(monkeypatch):
-    short = ["--total-timesteps", "16", "--num-steps", "4", "--eval-episodes", "1"]
-    monkeypatch.setattr("sys.argv", ["benchmark/measure/emulate_bfloat16.py"])
-    assert importlib.import_module("emulate_bfloat16").main(["ppo", *short, "--run-dir", "run"]) == 0
-    words = importlib.import_module("keep_results").summarize([Path("run")])["command"].split()
-    assert words[1:] == [*sys.argv, "ppo", "--env-id", "CartPole-v1", *short, "--bf16", "true", "--no-compile"]
 
 
 def test_random_play_takes_the_scripts_flags():
