@@ -61,6 +61,7 @@ def assert_is_played(python, folder):
     assert f"{result(Path(folder))['eval_returns'][0]:g}" in played
 
 
+@pytest.mark.integration
 def test_the_wheel_serves_a_copy_of_a_script_in_any_folder():
     python = install("wheel")
     assert not Path("site/cleanrl/onefile_runner").exists()  # a second copy would have a BadInput of its own

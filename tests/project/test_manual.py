@@ -66,6 +66,7 @@ def tags_of(script):
     return {re.sub(r"\{.*?\}", r"\\w+", tag) for tag in re.findall(f'"({TAG})"', read(script) + RUNNER)}
 
 
+@pytest.mark.integration
 def test_the_real_manual_builds_offline_with_its_equations_and_flags(tmp_path):
     """One test, since a fixture would be built again by each worker of pytest-xdist."""
     site = tmp_path / "site"

@@ -22,6 +22,7 @@ def test_it_is_shipped_without_outputs():
 
 
 @pytest.mark.parametrize("seeds", [case("[1]", is_quick=True), case(ALL_SEEDS, is_quick=False)])
+@pytest.mark.integration
 def test_it_trains_plots_edits_and_compares(seeds, monkeypatch):
     monkeypatch.setenv("IPYTHONDIR", str(Path("ipython").absolute()))
     notebook = nbformat.reads(NOTEBOOK.read_text().replace(ALL_SEEDS, seeds), as_version=4)

@@ -184,6 +184,7 @@ def tensorboard(is_fast):
 
 
 @pytest.mark.parametrize("is_fast", [True, False])
+@pytest.mark.integration
 def test_an_open_tensorboard_shows_every_value_and_drops_the_abandoned_ones(is_fast):
     (folder := Path("run")).mkdir()
     sizes = killed_after_a_checkpoint(folder)

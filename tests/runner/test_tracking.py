@@ -58,6 +58,7 @@ def test_tensorboard_holds_what_the_metrics_file_does(script):
 
 
 @one_script
+@pytest.mark.integration
 def test_an_offline_wandb_run_and_its_continuation(script):
     folder, place = Path("w/lr[1e-3]"), {"wandb_project_name": "mine", "wandb_entity": "lab"}  # the name is no pattern
     flags = script.flags(probes.Painted, track=True, capture_video=True, run_dir=str(folder), eval_episodes=3, **place)

@@ -67,6 +67,7 @@ def test_bundled_scripts_pass(name, seed, capsys):
 
 
 @mutants(is_quick=lambda name, fault: fault in QUICK_FAULTS.get(name, []))
+@pytest.mark.integration
 def test_each_fault_breaks_the_property_named_for_it(name, fault, own_import_path):
     """Only that property's trials are run. The tests around this one show that it holds without the fault."""
     trials = Trials(load_script(plant(name, fault)), Path.cwd(), seed=1, effort=1, flags=[])

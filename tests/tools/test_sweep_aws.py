@@ -44,6 +44,8 @@ from sweep_helpers import (
 )
 from sweep_metadata_stand_in import in_a_batch_job
 
+pytestmark = pytest.mark.integration
+
 AWS = ["--backend", "aws"]
 TEMPLATE = REPOSITORY / "cloud/aws-batch.yaml"
 NO_DOCKER = {"batch": {"use_docker": False}}

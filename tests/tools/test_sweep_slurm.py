@@ -34,6 +34,8 @@ from sweep_helpers import (
     wait_for,
 )
 
+pytestmark = pytest.mark.integration
+
 CONFIGURATION = """
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)

@@ -92,6 +92,7 @@ def start_study():
 # ---- Searching -------------------------------------------------------------------------------------------------------
 
 
+@pytest.mark.integration
 def test_it_finds_the_optimum_prunes_and_confirms_on_fresh_seeds(capsys):
     assert tune(*RATE, "--trials", 20, "--num-seeds", 2, "--confirm-seeds", 5, flags="--learning-rate 1e-4") == 0
     rate = best_config()["learning-rate"]
