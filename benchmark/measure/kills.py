@@ -9,7 +9,6 @@ so a kill costs about a second. It needs Linux or macOS, a C++ compiler and ever
 import argparse
 import gc
 import importlib
-import importlib.metadata
 import itertools
 import json
 import math
@@ -26,7 +25,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +34,10 @@ from kill_cases import Case, all_cases
 from torch.utils._pytree import tree_flatten
 
 from cleanrl.tools.check.trials import first_difference, history, run_as_main
+from onefile_runner.api.training import installed_packages
 
-PRELOADED = ["cleanrl.tools.check.preload", "torch._inductor.compile_fx", "gymnasium.envs.mujoco", "ale_py", "envpool"]
+PRELOADED = ["cleanrl.tools.check.preload", "torch._inductor.compile_fx", "gymnasium.envs.mujoco", "ale_py"]
+PACKAGES = ["torch", "gymnasium", "ale-py", "envpool"]  # whose versions are kept
 # How a process is ended, and how often. Only SIGKILL is sent before the first checkpoint, or aimed at a write.
 WAYS = {"starting": 2, "training": 10, "writing": 5, "SIGTERM": 2, "SIGINT": 1}
 PATIENCE_SECONDS = 1800
@@ -193,16 +194,21 @@ class Trial:
         require(not any(restarts), "it says that episodes restart")
 
 
+def load(path: Path) -> Any:
+    """To the CPU, since a process that has used CUDA cannot be forked."""
+    return torch.load(path, map_location="cpu", weights_only=True)
+
+
 def other_difference(whole: Path, killed: Path) -> str | None:
     """What `first_difference` leaves out: optimizers, buffers, generators, the best weights and the final scores."""
     runs = []
     for run in [whole, killed]:
-        checkpoint = torch.load(run / "checkpoint.pt", weights_only=True)
+        checkpoint = load(run / "checkpoint.pt")
         result = json.loads((run / "result.json").read_text()) | {"wall_seconds": None}
         checkpoint["pieces"].pop("ranks", None)  # which holds what is compared here only for rank 0
         for learner in checkpoint["pieces"].get("population", {}).get("learners", []):
             del learner["log_sizes"]  # which depend on the timings in the logs
-        others = {"rng": checkpoint["rng"], "best.pt": torch.load(run / "best.pt"), "result.json": result}
+        others = {"rng": checkpoint["rng"], "best.pt": load(run / "best.pt"), "result.json": result}
         runs.append(checkpoint["pieces"] | others)
     return next((f"{name} differs" for name in runs[0] if not is_same(runs[0][name], runs[1][name])), None)
 
@@ -216,7 +222,7 @@ def is_same(one: Any, other: Any) -> bool:
 def progress(run: Path) -> list[Any]:
     """What holds even where games restart: each update is made and logged once, at its step, with its learning rate."""
     updates = [row for row in history(run) if any(tag.startswith("losses/") for tag in row)]
-    pieces = torch.load(run / "checkpoint.pt", weights_only=True)["pieces"]
+    pieces = load(run / "checkpoint.pt")["pieces"]
     optimizers = [piece["state"] for name, piece in pieces.items() if name.endswith("optimizer")]
     counts = [int(weight["step"]) for state in optimizers for weight in state.values()]
     return [[(row["global_step"], row.get("charts/learning_rate")) for row in updates], counts]
@@ -242,7 +248,7 @@ def run_trial(case: Case, seed: int) -> dict[str, Any]:
 def summarize(trials: list[dict[str, Any]]) -> dict[str, Any]:
     kills = sum((Counter(trial["kills"]) for trial in trials), Counter[str]())
     return {
-        "packages": {name: importlib.metadata.version(name) for name in ["torch", "gymnasium", "ale-py", "envpool"]},
+        "packages": {name: version for name, version in installed_packages().items() if name in PACKAGES},
         "kills": kills.total(),
         "kills_by_kind": dict(kills),
         "kills_of_exact_cases": sum(sum(trial["kills"].values()) for trial in trials if trial["is_exact"]),
@@ -256,10 +262,11 @@ def main(words: list[str] | None = None) -> int:
     parser.add_argument("--kills", type=int, default=100, help="start no run after this many (default: 100)")
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time (default: 1)")
     parser.add_argument("--only", default="", metavar="REGEX", help="the cases whose names match")
+    parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
     parser.add_argument("--seed", type=int, default=1, help="of the first round of the cases; each round has the next")
     parser.add_argument("--output", type=Path, help="a JSON file of results; one that exists is continued")
     options = parser.parse_args(words)
-    cases = all_cases(options.only)
+    cases = [replace(case, words=[f"--device={options.device}", *case.words]) for case in all_cases(options.only)]
     if options.jobs < 1:
         parser.error("--jobs must be at least 1")
     if not cases:

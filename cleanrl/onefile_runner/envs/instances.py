@@ -21,6 +21,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from ..base.extra_flags import extra_flag, last_step
 from ..base.generators import keeping_random_state
 from ..base.importing import search_path
+from ..base.installed import is_installed
 from ..base.isolation import in_isolation
 from ..errors import BadInput, flag
 from .env_checks import is_gymnasiums
@@ -77,7 +78,7 @@ def is_users_own(env_id: str) -> bool:
         source = getattr(sys.modules[package], "__file__", None)
     else:
         source = getattr(PathFinder.find_spec(package, search_path()), "origin", None)
-    return not any(folder in (source or "") for folder in ["site-packages", "dist-packages"])
+    return not is_installed(source or "")
 
 
 def find_conflict(names: dict[str, Any], args: Any) -> Conflict | None:

@@ -24,6 +24,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..base.installed import is_installed
 from .tracing import Call, aten
 
 # ---- Whose code is it? -----------------------------------------------------------------------------------------------
@@ -50,10 +51,9 @@ def is_library_class(kind: type) -> bool:
 
 
 @functools.cache
-def is_installed(file: str) -> bool:
+def is_in_a_package(file: str) -> bool:
     """Whether a file belongs to a package that the user is unlikely to edit."""
-    path = Path(file)
-    return RUNNER in path.parents or not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    return RUNNER in Path(file).parents or is_installed(file)
 
 
 # ---- Values ----------------------------------------------------------------------------------------------------------

@@ -79,7 +79,7 @@ class Rehearsal:
 
     def place(self) -> str | None:
         """The line that is running, in a file of the user's own if there is one."""
-        own = [frame for frame in self.frames if not allowed.is_installed(frame.f_code.co_filename)]
+        own = [frame for frame in self.frames if not allowed.is_in_a_package(frame.f_code.co_filename)]
         frames = own or self.frames
         return place_of(frames[-1].f_code, frames[-1].f_lineno) if frames else definition_of(self.function)
 
@@ -229,7 +229,7 @@ def is_part_of_a_package(frame: FrameType) -> bool:
     """Whether this is code that torch or the runner uses for its own purposes."""
     if not frame.f_builtins:  # the constructor of a named tuple
         return True
-    return allowed.is_installed(frame.f_globals.get("__file__") or "")
+    return allowed.is_in_a_package(frame.f_globals.get("__file__") or "")
 
 
 def is_validation(calls: list[Call]) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 import gymnasium as gym
 
 from ..base.importing import is_dotted_name, search_path
+from ..base.installed import is_installed
 from ..envs.finding import find_creator, is_env_class
 from ..envs.wrappers import find_wrapper, parse_wrapper
 from ..errors import BadInput, require
@@ -81,10 +82,12 @@ def came_with(path: Path, folder: Path) -> bool:
     """A config in the working directory, or above it, is the user's own, as are the modules there."""
     is_users_own = Path.cwd().resolve().is_relative_to(folder) and not (folder / "args.json").exists()
     places = [path.resolve(), path.parent.resolve()]  # a link in the folder counts too
-    return not is_users_own and not is_installed(places[0]) and any(place.is_relative_to(folder) for place in places)
+    return (
+        not is_users_own and not is_pythons_or_ours(places[0]) and any(place.is_relative_to(folder) for place in places)
+    )
 
 
-def is_installed(path: Path) -> bool:
+def is_pythons_or_ours(path: Path) -> bool:
     return any(path.is_relative_to(place) for place in [*INSTALLED, OURS])
 
 
@@ -95,7 +98,7 @@ def may_be_called(target: Any) -> bool:
     if is_env_class(target):
         return not issubclass(target, gym.wrappers.RecordVideo)  # which writes where it is told to
     file = getattr(inspect.getmodule(target), "__file__", None)
-    return file is not None and not is_installed(Path(file).resolve())
+    return file is not None and not is_pythons_or_ours(Path(file).resolve()) and not is_installed(file)
 
 
 def reasons_to_distrust_flags(flags: dict[str, Any]) -> Iterator[str]:

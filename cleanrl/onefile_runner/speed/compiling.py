@@ -4,6 +4,7 @@ import functools
 import inspect
 import logging
 import traceback
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from ..base.extra_flags import extra_flag
 from ..base.machine import compiler_name, has_compiler
 from ..base.signals import signals_held
 from ..errors import flag, require
-from ..jit.allowed import is_installed
+from ..jit.allowed import is_in_a_package
 from ..jit.arguments import Arguments
 from ..jit.haste import MOST_KEPT, Haste
 from ..jit.refusal import MACHINES_FAULT, Refusal
@@ -52,6 +53,9 @@ def prepare_torch() -> None:
     from torch._inductor.decomposition import register_decomposition
 
     torch._dynamo.config.trace_autograd_ops = True  # gradients join the graph
+    # On a GPU the compiler advises TF32, which would round the losses otherwise than an eager run does.
+    warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")
+    warnings.filterwarnings("ignore", r"\s*Online softmax is disabled")  # a note for torch's developers
 
     # `clip_grad_norm_` uses this. As it stands it would leave the compiled code for Python, at every update.
     @register_decomposition([torch.ops.aten._foreach_norm.Scalar])
@@ -93,6 +97,8 @@ class Compiled(UpdateSubstitute):
         options |= {"compile_threads": 1, "deterministic": self.args.torch_deterministic}
         options |= {"cpp.use_decompose_tanh": True}  # a faster tanh
         options |= {"fallback_random": True}  # dropout and noise draw the numbers that they would draw eagerly
+        if self.device.type == "cuda":  # or torch 2.11 writes a broken kernel for PPG's two calls of clip_grad_norm_
+            options |= {"inplace_buffers": False}
         if code := getattr(inspect.unwrap(self.function), "__code__", None):
             torch._dynamo.reset_code(code)  # or earlier runs in this process would use up its few recompilations
         # After a break in the graph, `backward` would silently leave no gradients. Hence all or nothing.
@@ -158,7 +164,7 @@ def refusal_of(error: Exception) -> Refusal:
     if isinstance(error, torch._dynamo.exc.FailOnRecompileLimitHit):
         return Refusal("keeps changing, and would have to be compiled each time", "pass what changes as a tensor")
     stack: list[traceback.FrameSummary] = getattr(error, "real_stack", None) or []
-    own_frames = [frame for frame in stack if not is_installed(frame.filename)]
+    own_frames = [frame for frame in stack if not is_in_a_package(frame.filename)]
     if isinstance(error, torch._dynamo.exc.BackendCompilerFailed) or not own_frames:
         return Refusal(MACHINES_FAULT, f"check that {compiler_name()} works, or update torch")
     place = f"{Path(own_frames[-1].filename).name}:{own_frames[-1].lineno}"

@@ -17,6 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..base.installed import is_installed
+
 MOST_DEPTH = 12
 MOST_ITEMS = 256  # at each end of a long list
 MOST_NUMBERS = 2**22  # of a larger array only a sample is read
@@ -42,8 +44,7 @@ def is_own_class(kind: type) -> bool:
     source = getattr(module, "__file__", None) or getattr(sys.modules.get(package), "__file__", None)
     if source is None:  # a notebook's, or a script's that was sent to a worker
         return True
-    is_installed = "site-packages" in source or "dist-packages" in source
-    return not (is_installed or source.startswith(STANDARD_LIBRARY))
+    return not (is_installed(source) or source.startswith(STANDARD_LIBRARY))
 
 
 def has_state(value: Any) -> bool:
