@@ -65,6 +65,7 @@ def check_mode(case: Case, flags: list[str], folder: Path) -> tuple[dict[str, An
 def check_script(script: str, device: str) -> dict[str, dict[str, Any]]:
     (case,) = all_cases(f"^{script}$")
     case.settings["policy_checkpoints"] = False  # or TD7's saved policy would stand still in so short a run
+    torch.backends.cudnn.allow_tf32 = False  # its rounding alone takes QDagger's cosine below 0.9
     modes = ["eager"]
     if importlib.import_module(f"cleanrl.{script}").COMPILE_FROM_STEPS is not None:
         modes += ["compiled", "graphs"] if device.startswith("cuda") else ["compiled"]

@@ -36,7 +36,7 @@ from torch.utils._pytree import tree_flatten
 from cleanrl.tools.check.trials import first_difference, history, run_as_main
 from onefile_runner.api.training import installed_packages
 
-PRELOADED = ["cleanrl.tools.check.preload", "torch._inductor.compile_fx", "gymnasium.envs.mujoco", "ale_py"]
+PRELOADED = ["cleanrl.tools.check.preload", "gymnasium.envs.mujoco", "ale_py"]
 PACKAGES = ["torch", "gymnasium", "ale-py", "envpool"]  # whose versions are kept
 # How a process is ended, and how often. Only SIGKILL is sent before the first checkpoint, or aimed at a write.
 WAYS = {"starting": 2, "training": 10, "writing": 5, "SIGTERM": 2, "SIGINT": 1}
@@ -273,6 +273,8 @@ def main(words: list[str] | None = None) -> int:
         parser.error(f"--only {options.only} matches no case; see kill_cases.py")
     for module in PRELOADED:
         importlib.import_module(module)
+    if options.device == "cpu":  # it looks for a GPU, after which no forked process can use one
+        importlib.import_module("torch._inductor.compile_fx")
     multiprocessing.resource_tracker.ensure_running()  # here no kill reaches it, so it clears up after the workers
     gc.freeze()
 

@@ -110,7 +110,7 @@ def assert_same_alone(script, capsys, **settings):
     assert outcome["eval_returns"] == result(guarded)["eval_returns"]
 
     events = EventAccumulator("alone", size_guidance={"scalars": 0}).Reload()
-    assert set(events.Tags()["scalars"]) == tags_of(guarded) - {"global_step", "wall_seconds"}
+    assert set(events.Tags()["scalars"]) == tags_of(guarded) - {"global_step", "wall_seconds", "eval/success"}
     for tag in set(events.Tags()["scalars"]) - {"charts/SPS", "episode/t_mean"}:  # timings
         assert [event.value for event in events.Scalars(tag)] == pytest.approx(logged(guarded, tag), rel=1e-6), tag
     assert load_run("alone", trust=True).evaluate(1) == outcome["eval_returns"][:1]

@@ -26,7 +26,7 @@ from ..jit.refusal import MACHINES_FAULT, Refusal
 from ..jit.rehearsal import Rehearsal
 from ..jit.substitute import EAGER, TORCH_COMPILE
 from ..jit.updates import CALLS_BETWEEN_CHECKS, Circumstances, UpdateSubstitute
-from ..jit.watching import Watch
+from ..jit.watching import Entry, Watch
 
 CALLS_THAT_REPAY_A_REHEARSAL = 15
 MOST_HASTY_REHEARSALS = 12
@@ -62,6 +62,11 @@ def prepare_torch() -> None:
     def norms(tensors: list[Tensor], ord: float = 2, dtype: Any = None) -> list[Tensor]:
         return [torch.linalg.vector_norm(tensor, ord, dtype=dtype) for tensor in tensors]
 
+    # And this. On a GPU, torch 2.11 may compute the factor in the kernel that reads it, and so clip wrongly.
+    @register_decomposition([torch.ops.aten._foreach_mul.Tensor])
+    def products(tensors: list[Tensor], factor: Tensor) -> list[Tensor]:
+        return [tensor * factor for tensor in tensors]
+
 
 class Approval(NamedTuple):
     """A rehearsal has found nothing in such calls that torch.compile might leave out."""
@@ -83,6 +88,7 @@ class Compiled(UpdateSubstitute):
         haste = Haste(CALLS_THAT_REPAY_A_REHEARSAL, MOST_HASTY_REHEARSALS)
         super().__init__(function, TORCH_COMPILE, device, haste, MOST_SHAPES)
         self.args = args
+        self.flags = dict(vars(args))  # as they were given, whatever the script does to them later
         self.is_stopping = is_stopping
         self.has_cuda_graphs = device.type == "cuda" and extra_flag(args, "cuda_graphs")
         self.approvals: list[Approval] = []  # the latest first
@@ -97,8 +103,6 @@ class Compiled(UpdateSubstitute):
         options |= {"compile_threads": 1, "deterministic": self.args.torch_deterministic}
         options |= {"cpp.use_decompose_tanh": True}  # a faster tanh
         options |= {"fallback_random": True}  # dropout and noise draw the numbers that they would draw eagerly
-        if self.device.type == "cuda":  # or torch 2.11 writes a broken kernel for PPG's two calls of clip_grad_norm_
-            options |= {"inplace_buffers": False}
         if code := getattr(inspect.unwrap(self.function), "__code__", None):
             torch._dynamo.reset_code(code)  # or earlier runs in this process would use up its few recompilations
         # After a break in the graph, `backward` would silently leave no gradients. Hence all or nothing.
@@ -108,17 +112,17 @@ class Compiled(UpdateSubstitute):
         if self.mode == EAGER:
             return self.function(*inputs, **options)
         arguments = self.sort_arguments(inputs, options)
-        is_approved = any(approval.covers(arguments) for approval in self.approvals)
+        approval = next((approval for approval in self.approvals if approval.covers(arguments)), None)
         try:
-            if is_approved and self.haste.calls % CALLS_BETWEEN_CHECKS:
-                return self.run_graph(arguments)
+            if approval and self.haste.calls % CALLS_BETWEEN_CHECKS:
+                return self.run_graph(arguments, approval.circumstances)
 
             rehearsal, result = self.rehearse(arguments)
             if rehearsal.refusal:
                 self.fall_back(rehearsal.refusal)
                 return result
             rehearsal.undo()  # the graph's result counts, so a run does not depend on when it is rehearsed
-            return self.run_graph(arguments) if is_approved else self.approve(rehearsal, arguments)
+            return self.run_graph(arguments, approval.circumstances) if approval else self.approve(rehearsal, arguments)
         except Refusal as refusal:
             self.fall_back(refusal)
         return self.function(*inputs, **options)
@@ -128,7 +132,7 @@ class Compiled(UpdateSubstitute):
         if place := rehearsal.validation_place:
             problem = "makes a distribution that checks its arguments, which torch.compile would leave out"
             raise Refusal(problem, "pass `validate_args=False`", place)
-        if varying := self.find_varying_numbers(rehearsal):
+        if varying := [entry for entry in self.find_varying_numbers(rehearsal) if not self.is_given_flag(entry)]:
             problem = f"uses `{varying[0].name}`, and each new value of that would have to be compiled"
             raise Refusal(problem, "pass it in as a tensor, made with `run.tensor`", varying[0].place)
         change = self.approvals[0].watch.change() if self.approvals else None
@@ -138,14 +142,18 @@ class Compiled(UpdateSubstitute):
         validates = Distribution._validate_args
         try:
             with signals_held():
-                result = self.run_graph(arguments)
+                result = self.run_graph(arguments, circumstances)
         finally:
             Distribution.set_default_validate_args(validates)  # torch.compile turns that off for the whole process
         watch = rehearsal.watch.as_of_now()  # torch.compile leaves notes of its own on weights and modules
         self.approvals = [Approval(circumstances, watch), *self.approvals][:MOST_KEPT]
         return result
 
-    def run_graph(self, arguments: Arguments) -> dict[str, Tensor]:
+    def is_given_flag(self, entry: Entry) -> bool:
+        """A resume may change one, such as --total-timesteps. That costs nothing, since each start compiles anyway."""
+        return entry.holder is vars(self.args) and self.flags.get(entry.key) == entry.value
+
+    def run_graph(self, arguments: Arguments, circumstances: Circumstances) -> dict[str, Tensor]:
         if self.has_cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
         try:
@@ -154,9 +162,19 @@ class Compiled(UpdateSubstitute):
             if self.is_stopping():
                 raise
             raise refusal_of(error) from None
-        if self.has_cuda_graphs:
-            return tree_map_only(Tensor, Tensor.clone, result)  # the next replay overwrites them
+        if self.has_cuda_graphs:  # the next replay of any graph overwrites all that this one has made
+            copy_new_gradients(circumstances)
+            return tree_map_only(Tensor, Tensor.clone, result)
         return result
+
+
+def copy_new_gradients(circumstances: Circumstances) -> None:
+    pairs = zip(circumstances.watched_weights, circumstances.lack_gradients, strict=True)
+    gradients = {weight: weight.grad for weight, lacked_one in pairs if lacked_one and weight.grad is not None}
+    if gradients:
+        copies = torch._foreach_mul(list(gradients.values()), 1)  # in one kernel
+        for weight, copy in zip(gradients, copies, strict=True):
+            weight.grad = copy
 
 
 def refusal_of(error: Exception) -> Refusal:
