@@ -4,8 +4,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from torch._dynamo.backends.common import aot_autograd
-from torch._inductor.decomposition import decompositions
 from torch.testing import assert_close
 
 from catalog import BY_NAME, checkpoint, needs_compiler
@@ -17,6 +15,9 @@ pytestmark = [needs_compiler, pytest.mark.usefixtures("seed_torch")]
 
 
 def test_clipping_leaves_no_foreach_kernel_to_the_compiler():
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._inductor.decomposition import decompositions
+
     operations = []
 
     def noting(graph, _inputs):
