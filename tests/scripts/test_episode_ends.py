@@ -52,7 +52,9 @@ ENDING_OF_FAULT = {
 
 def learns_the_value(script, ending):
     kwargs, expected = ENDINGS[ending]
-    return script.value(train_critic(script, probes.Constant, kwargs), [1]) == pytest.approx(expected, rel=0.05)
+    # A critic with memory counts steps. Past a fixed limit it is never trained, so it may settle on any value there.
+    task = probes.CutAtRandom if ending == "time limit" and script.has("sequence_length") else probes.Constant
+    return script.value(train_critic(script, task, kwargs), [1]) == pytest.approx(expected, rel=0.05)
 
 
 # The others take their targets from the same functions, and the tests below show what they pass to them.

@@ -128,6 +128,8 @@ def plant(script_name, fault):
     fitting = [(old, new) for old, new in faults_of(script)[fault] if old in source]
     assert fitting, f"{script_name} has no line for the fault {fault!r}; add its wording to tests/support/mutants.py"
     old, new = fitting[0]
+    if ", _truncated, " not in source:  # this script has a use for it
+        new = new.replace("_truncated", "truncated")
     assert source.count(old) == 1, f"{script_name} has {old!r} more than once"
     path = Path(f"broken_{script_name}.py")
     path.write_text(source.replace(old, new))

@@ -28,6 +28,13 @@ class Constant(Task):
         return self.one_hot[0], 1.0, *(self.ending if self.time == self.length else (False, False)), {}
 
 
+class CutAtRandom(Constant):
+    """A time limit that no memory can foresee."""
+
+    def choose(self, choice):
+        return self.one_hot[0], 1.0, False, bool(self.np_random.random() < 1 / self.length), {}
+
+
 class Alternating(Task):
     """One-step episodes that pay 0, 100, 0, ... The observation shows which, and stays on show at the end."""
 
