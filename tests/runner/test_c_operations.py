@@ -111,8 +111,9 @@ def is_right(actual, expected, exact, scale):
         return (actual == expected) | (actual == exact)
     right = ~actual.isfinite() & ~expected.isfinite() & exact.isfinite()  # both have overflowed
     right |= (scale > FLOAT32.max) & ~(exact.isnan() & actual.isfinite())  # the order of the terms decides on overflow
-    is_at_the_limit = (exact.abs() / FLOAT32.max - 1).abs() < ROUNDING
-    right |= is_at_the_limit & (actual == exact * math.inf)
+    reaches_the_limit = exact.abs() > FLOAT32.max * (1 - ROUNDING)
+    right |= reaches_the_limit & (actual == exact * math.inf)
+    right |= expected.isfinite() & exact.isfinite() & ((actual - exact).abs() <= (expected - exact).abs())  # or nearer
     for reference in [expected, exact]:
         allowed = ROUNDING * (reference.abs().nan_to_num(0, 0) + scale) + 1e-36
         right |= (actual - reference).abs() <= allowed

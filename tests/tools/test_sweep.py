@@ -484,7 +484,8 @@ def ids_for(script):
     if "tensor" in script or script == "ppo_trxl":  # whose default tasks are not in the registry
         return [importlib.import_module(f"cleanrl.{script}").Args.env_id]
     if "pettingzoo" in script:
-        specs = importlib.import_module("pettingzoo").parallel_registry.values()
+        pettingzoo = importlib.import_module("pettingzoo")
+        specs = (pettingzoo.aec_registry if "turn_based" in script else pettingzoo.parallel_registry).values()
         return {f"{spec.name}_v{spec.version}" for spec in specs}
     if "envpool" in script or "procgen" in script:
         tasks = importlib.import_module("envpool").list_all_envs()
