@@ -70,6 +70,8 @@ def difference_from_eager(script):
     settings = {"total_timesteps": 216 if script.has("buffer_size") else 256} | script.only_known(n_iteration=2)
     if script.continuous:
         settings |= script.only_known(max_assessment_steps=1, target_network_frequency=2)
+    if script.has("plan_iterations"):  # rounding changes the planner's elites, and so its score
+        settings["eval_episodes"] = 0
     if script.pixels:  # a ReLU that rounding tips over makes two longer runs part
         settings |= script.hasty
     eager, compiled = [
@@ -85,6 +87,7 @@ def difference_from_eager(script):
 @every_update_but_quickly("ppo", "sac_continuous_action", "ppo_lstm", "ppo_atari", "rainbow_atari")
 def test_bf16_steps_the_same_way_and_keeps_float32_weights(script):
     settings = {"total_timesteps": 216 if script.has("buffer_size") else 128}
+    settings |= script.only_known(policy_checkpoints=False)  # or TD7's saved policy stands still
     if script.pixels:
         settings |= script.only_known(update_epochs=1, e_policy=1, v_value=1, n_iteration=1, update_frequency=4)
     full, half = [script.train(bf16=choice, run_dir=str(choice), **settings) for choice in [False, True]]

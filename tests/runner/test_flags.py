@@ -142,6 +142,7 @@ NOT_FOR_A_TINY_TASK |= {"actor_groups", "critic_groups", "stagger_episodes"}  # 
 NOT_FOR_A_TINY_TASK |= {"choices", "ranges", "pbt_interval", "seeds_per_layout"}  # as test_population.py does for these
 NOT_FOR_A_TINY_TASK |= {"teacher_eval_episodes"}  # and test_qdagger.py for this
 NOT_FOR_A_TINY_TASK |= {"image_size", "action_repeat", "camera_id", "shadows", "saturation_coef"}  # in test_drqv2.py
+NOT_FOR_A_TINY_TASK |= {"action_masks", "world_size"}  # in test_recurrent_masks.py and test_ranks.py
 # These choose the opponents, as test_turn_based.py shows.
 NOT_FOR_A_TINY_TASK |= {"random_share", "earlier_share", "earlier_frequency", "num_earlier_selves", "cooperative"}
 # These need long assessments or large errors, which test_td7.py has.
