@@ -36,7 +36,7 @@ NOT_RUN = {
     r".*(--upload-model|hf://)": "needs the Hub; test_hub.py has a mock",
     r"torchrun --nnodes ": "needs several machines",
     r"tensorboard ": "starts a server",
-    r"python benchmark/": "takes or tabulates measurements",
+    r"python benchmark/|benchmark/gpu\.sh": "takes or tabulates measurements",
 }
 
 # What a page takes for granted that its reader has done. Local runs stand in for those from SB3.

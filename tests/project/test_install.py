@@ -26,7 +26,7 @@ def test_a_script_copied_alone(script):
     shutil.copy(script.path, "mine.py")
     Path("cleanrl.py").write_text("raise ImportError('a script must not need the package')")
     env_id = "PointMaze_UMaze-v3" if script.form.with_goal else "Pendulum-v1" if script.continuous else "CartPole-v1"
-    settings = {"env_id": env_id, "env_kwargs": {}, "total_timesteps": 256}
+    settings = {"env_id": "FrozenLake-v1" if script.tabular else env_id, "env_kwargs": {}, "total_timesteps": 256}
     if script.pixels or script.many_agents:
         settings = script.real_task()
     run(sys.executable, "mine.py", *script.flags(**settings))
