@@ -129,6 +129,8 @@ def quick_settings(script: ModuleType) -> dict[str, Any]:
         settings["learning_rate"] = 1e-3  # a deep network of ReLUs dies of larger steps
     if "policy_checkpoints" in names:
         settings["learning_rate"] = 1e-3  # an actor on embeddings of a fixed size runs to a bound all the sooner
+    if "baseline_lr" in names:
+        settings["learning_rate"] = 1e-3  # or a few lucky episodes can settle REINFORCE on a wrong door for good
     if {"sequence_length", "buffer_size"} <= names:
         settings["batch_size"] = 16  # it counts sequences
     if {"conv_channels", "hidden_sizes"} <= names:
