@@ -196,7 +196,9 @@ def start_learning(pool: ThreadPoolExecutor, trials: Trials, wanted: Collection[
         for best in [0, 1]:
             runs[f"bandit-{best}"] = pool.submit(trials.train, f"bandit-{best}", Quiz, 0.6, answers=[best] * 2)
     if OBSERVATION in wanted:
-        runs["quiz"] = pool.submit(trials.train, "quiz", Quiz, 1, answers=ANSWERS)
+        # Copies made in hindsight would teach the answers, however wrongly the real steps were stored.
+        fixed = {"num_goals": 0} if hasattr(trials.script.Args, "num_goals") else {}
+        runs["quiz"] = pool.submit(trials.train, "quiz", Quiz, 1, fixed=fixed, answers=ANSWERS)
     if any(tested in wanted for tested, _ in HALLS.values()):
         runs["doors"] = pool.submit(trials.train, "doors", Doors, 6)
     return runs

@@ -272,10 +272,16 @@ class Trials:
         return self.args_of(self.words(1, self.task_of_walks))
 
     def train(
-        self, name: str, task: type[tasks.Task], work: float, favourites: list[int] | None = None, **env_kwargs: Any
+        self,
+        name: str,
+        task: type[tasks.Task],
+        work: float,
+        favourites: list[int] | None = None,
+        fixed: dict[str, Any] | None = None,
+        **env_kwargs: Any,
     ) -> Path:
         """Train on a task with a known answer, and return the run's folder. `favourites` are as in `make_inputs`."""
-        words = self.words(work, self.pose(task, **env_kwargs))
+        words = self.words(work, self.pose(task, **env_kwargs) | (fixed or {}))
         words += self.inputs(name, words, round(600 * min(work, 1)), favourites)
         return self.run(name, words, {})
 
