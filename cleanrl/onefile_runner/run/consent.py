@@ -72,8 +72,9 @@ def files_run_by(module: str, folder: Path) -> Iterator[Path]:
             return
         if spec.origin:
             yield Path(spec.origin)
-        # A namespace package's own list of places would look for its parents among the imported modules.
-        places = [str(Path(spec.origin).parent)] if spec.origin else [str(Path(place, name)) for place in places]
+            places = [str(Path(spec.origin).parent)]
+        else:  # a namespace package, whose own list of places would look for its parents among the imported modules
+            places = [str(Path(place, name)) for place in places]
         if spec.submodule_search_locations is None:
             return
 

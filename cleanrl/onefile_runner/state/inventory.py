@@ -102,7 +102,11 @@ def array_checksum(array: np.ndarray | Tensor) -> int:
             return 0
         array = array.detach()
     while (size := int(np.prod(array.shape))) > MOST_NUMBERS:
-        array = array[0] if len(array) == 1 else array[:: min(len(array), 2 * size // MOST_NUMBERS)]
+        if len(array) == 1:
+            array = array[0]
+        else:
+            stride = min(len(array), 2 * size // MOST_NUMBERS)
+            array = array[::stride]
     if isinstance(array, Tensor):
         array = (array.float() if array.dtype == torch.bfloat16 else array).numpy(force=True)
     return 0 if array.dtype.hasobject else zlib.crc32(array.tobytes())
@@ -147,8 +151,12 @@ def is_view_of(value: Any, others: Iterable[Any]) -> bool:
 
 def as_bytes(value: Any) -> np.ndarray | None:
     """The memory of an array or of a tensor on the CPU, if it lies in one piece."""
-    if type(value) is Tensor and value.is_cpu and value.layout == torch.strided and value.is_contiguous():
-        return value.detach().reshape(-1).view(torch.uint8).numpy() if value.numel() > 1 else None
+    is_dense_tensor = type(value) is Tensor and value.layout == torch.strided
+    if is_dense_tensor and value.is_cpu and value.is_contiguous():
+        if value.numel() <= 1:
+            return None
+        flat = value.detach().reshape(-1)
+        return flat.view(torch.uint8).numpy()
     if isinstance(value, np.ndarray) and value.flags.c_contiguous and value.dtype.kind in "biufc":
         return value.reshape(-1).view(np.uint8)
     return None

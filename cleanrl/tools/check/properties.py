@@ -214,9 +214,16 @@ def judge_learning(trials: Trials, runs: dict[str, Future[Path]], wanted: Collec
         yield OBSERVATION, None if right == 4 else f"It took the paying action for only {right} of 4 observations."
     for tested in [DELAY, TIME_LIMIT, TERMINATION, SEPARATION]:
         if tested in wanted:
-            halls = [hall for hall in Doors.HALLS if HALLS[hall][0] is tested]
-            mistakes = [HALLS[hall][1] for hall in halls if not trials.passes(runs["doors"].result(), exam=hall)]
-            yield tested, next(iter(mistakes), None)
+            yield tested, first_mistake(trials, runs["doors"].result(), tested)
+
+
+def first_mistake(trials: Trials, run: Path, tested: Property) -> str | None:
+    """What the first wrong door means, among the halls that test this property."""
+    for hall in Doors.HALLS:
+        halls_property, mistake = HALLS[hall]
+        if halls_property is tested and not trials.passes(run, exam=hall):
+            return mistake
+    return None
 
 
 def judge_resume(trials: Trials, whole: Future[Path]) -> Verdict:

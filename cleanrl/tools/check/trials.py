@@ -143,8 +143,11 @@ def quick_settings(script: ModuleType) -> dict[str, Any]:
 
 
 def as_flags(settings: dict[str, Any]) -> list[str]:
-    texts = {name: json.dumps(value) if isinstance(value, dict | list) else value for name, value in settings.items()}
-    return [f"{flag(name)}={text}" for name, text in texts.items()]
+    words = []
+    for name, value in settings.items():
+        text = json.dumps(value) if isinstance(value, dict | list) else value
+        words.append(f"{flag(name)}={text}")
+    return words
 
 
 @dataclasses.dataclass(frozen=True)
